@@ -15,12 +15,13 @@ def test_a_short_soak_does_every_chore_and_passes(tmp_path):
     assert soak.failures == []
     *_, last = csv.DictReader((tmp_path / "soak.csv").read_text().splitlines())
     assert all(int(last[name]) for name in ("received", "checked", "visits", "writes", "jobs", "links", "open_files"))
+    assert int(last["outputs"]) and int(last["looks"])
     assert len(ElementTree.parse(tmp_path / "soak.svg").findall(".//{*}polyline")) == 6
 
 
 def steady(minute, **changes):
     values = 1000 * minute
-    row = Row(60.0 * minute, values, values, 0, 0, 200.0, 90.0, 50, 0, values, values, 0, 0, 0, 0, 0)
+    row = Row(60.0 * minute, values, values, 0, 0, 200.0, 90.0, 50, 0, 0, values, values, *[0] * 7)
     return row._replace(**changes)
 
 
@@ -30,6 +31,7 @@ def steady(minute, **changes):
         ({}, []),
         ({"dropped": 1, "received": 2001}, ["1 values were dropped"]),
         ({"received": 2001}, ["the counters do not add up"]),
+        ({"lost": 1}, ["an output lost values"]),
         ({"restarts": 1}, ["a process was restarted"]),
         ({"dispatched": 1000, "in_flight": 1000}, ["nothing was dispatched"]),
         ({"checked": 998}, ["2 values had not reached the subscriber a row later"]),

@@ -29,7 +29,8 @@ if soak.rows:
     last = soak.rows[-1]
     print(f"{last.seconds / 60:.1f} minutes: {last.checked:,} values checked, {last.dropped:,} dropped,")
     print(f"{last.visits:,} visits, {last.writes:,} writes, {last.jobs:,} jobs, {last.reloads:,} reloads,")
-    print(f"{last.links:,} values through a link")
+    print(f"{last.links:,} values through a link, {last.outputs:,} followed to the outputs,")
+    print(f"{last.looks:,} looks at the pages")
     if rows := warm(soak.rows):
         early, late = map(growth, halves(rows))
         print(f"Memory after the warm-up: {growth(rows):+.0f} MB a day ({early:+.0f}, then {late:+.0f})")

@@ -13,14 +13,18 @@ from tests.support.gateway import PATIENCE, eventually
 from tools.benchmarks.load import Load
 from tools.benchmarks.servers import Server
 from tools.benchmarks.subscriber import Checker, Watch, subscribe
+from tools.trials.soak.far_ends import NUMBERED, FarEnds
+from tools.trials.soak.screens import Screens
 from tools.trials.station import ENDED, Station
 from workers.modbus.simulator import ModbusSimulator
 
 _VISITED_TAGS = 100
+_OUTAGE_EVERY, _OUTAGE_SECONDS = 60, 5  # of the values that are followed to the outputs
 CELL_TAGS = {
     "setpoint": {"address": "hr0", "type": "uint32", "writable": True},
     "mark": {"address": "hr2", "type": "uint32", "writable": True},
     "linked": {"address": "hr4", "type": "uint32", "writable": True},
+    "sent": {"address": "hr6", "type": "uint32", "writable": True},
 }
 LINKED = {
     "memory": {"order": {"type": "uint32", "writable": True}},
@@ -43,14 +47,18 @@ class Chores:
         cell: ModbusSimulator,
         client: Client,
         station: Station,
+        far_ends: FarEnds,
+        screens: Screens,
     ) -> None:
         self._server, self._load, self._config = server, load, config
         self._cell, self._client, self._station = cell, client, station
+        self._far_ends, self._screens = far_ends, screens
         self._random = random.Random(0)
         self.done: Counter[str] = Counter()
 
     async def run(self, compress: float) -> None:
         periods = {self.visits: 120, self.writes: 10, self.links: 10, self.jobs: 120, self.reloads: 3600}  # seconds
+        periods |= {self.outputs: 10, self.looks: 120}
         async with asyncio.TaskGroup() as group:
             for chore, period in periods.items():
                 group.create_task(self._repeat(chore, period / compress))
@@ -91,6 +99,35 @@ class Chores:
         self._was_written_once(4, number)
         self.done["links"] += 1
 
+    async def outputs(self, number: int) -> None:
+        """A change reaches every far end once. Now and then a database is away, and the change waits in the spool."""
+        outage, phase = divmod(number - 2, _OUTAGE_EVERY)
+        databases = list(self._far_ends.databases.values())
+        away = None if phase else databases[outage % len(databases)]
+        if number == 1:
+            await eventually(self._are_connected, what="the outputs")
+        if away:
+            await asyncio.to_thread(away.stop)
+        await self._node(NUMBERED).write_value(ua.DataValue(ua.Variant(number, ua.VariantType.UInt32)))
+        self._was_written_once(6, number)
+        if away:
+            await asyncio.sleep(_OUTAGE_SECONDS)
+            await asyncio.to_thread(away.start)
+
+        async def has_arrived() -> dict[str, list[int]] | None:
+            held = await asyncio.to_thread(self._far_ends.numbers)
+            return held if all(number in numbers for numbers in held.values()) else None
+
+        await asyncio.sleep(0.5)  # each look costs the databases a connection
+        for name, numbers in (await eventually(has_arrived, what=f"the outputs to send {number}")).items():
+            assert numbers == list(range(1, number + 1)), f"{name} holds ... {numbers[-10:]} after {number} changes"
+        self.done["outputs"] += 1
+
+    async def looks(self, _number: int) -> None:
+        """The open pages are still live."""
+        await asyncio.wrap_future(self._screens.thread.submit(self._screens.look))
+        self.done["looks"] += 1
+
     async def jobs(self, number: int) -> None:
         assert await self._station.submit(self._client, number), f"job {number} was refused"
         async with asyncio.timeout(PATIENCE):
@@ -116,6 +153,10 @@ class Chores:
 
         await eventually(is_served, what="the reloaded device")
         self.done["reloads"] += 1
+
+    def _are_connected(self) -> bool:
+        outputs = self._server.gateway.state().get("outputs")
+        return bool(outputs) and all(output["connected"] for output in outputs)
 
     def _was_written_once(self, address: int, number: int) -> None:
         written = [write for write in self._cell.writes if write.address == address]

@@ -3,6 +3,7 @@
 import asyncio
 import csv
 import time
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -13,16 +14,20 @@ import uvloop
 import yaml
 from asyncua import ua
 
-from tests.support.gateway import eventually
+from tests.support.gateway import eventually, free_port
 from tools.benchmarks.harness import Bench
 from tools.benchmarks.load import Load
 from tools.benchmarks.servers import Server, plant, ringway
 from tools.benchmarks.subscriber import DATA_CHANGE, Checker, Watch, subscribe
 from tools.trials.soak.chores import CELL_TAGS, LINKED, Chores, client_of
+from tools.trials.soak.far_ends import FarEnds
 from tools.trials.soak.plot import plot
+from tools.trials.soak.screens import Screens
 from tools.trials.soak.verdict import Row, row_failures, trend_failures
 from tools.trials.station import RECIPE, Station
 from workers.modbus.simulator import ModbusSimulator
+
+_CHORES = Row._fields[Row._fields.index("visits") :]
 
 
 @dataclass
@@ -42,6 +47,7 @@ class Soak:
         with (
             plant(bench, self.load) as ports,
             ModbusSimulator() as cell,
+            ExitStack() as stack,
             mock.patch.dict(ua.extension_objects_by_typeid),
         ):
             del ua.extension_objects_by_typeid[DATA_CHANGE]  # the checker decodes these, at a fraction of the cost
@@ -51,20 +57,26 @@ class Soak:
             devices["cell"] = keys | {"port": cell.port, "tags": CELL_TAGS}
             # The event stream is bounded, and a low bound has it full before the warm-up ends.
             jobs = {"stations": {"cell": {}}, "recipes": str(recipe.resolve()), "keep_events": 100}
-            with ringway(bench, self.load, ports, {"devices": devices, "jobs": jobs} | LINKED) as server:
+            far_ends, port = FarEnds(stack, self.directory), free_port()
+            sections = {"devices": devices, "jobs": jobs, "outputs": far_ends.outputs(), "http": {"port": port}}
+            with (
+                ringway(bench, self.load, ports, sections | LINKED) as server,
+                Screens().opened(server.gateway.state_dir, port) as screens,
+            ):
                 try:
-                    uvloop.run(self._serve(server, cell))
+                    uvloop.run(self._serve(server, cell, far_ends, screens))
                 except* Exception as errors:
                     self.failures += map(repr, errors.exceptions)
         if self.rows:
             self.failures += trend_failures(self.rows)
 
-    async def _serve(self, server: Server, cell: ModbusSimulator) -> None:
+    async def _serve(self, server: Server, cell: ModbusSimulator, far_ends: FarEnds, screens: Screens) -> None:
         gateway, checker = server.gateway, Checker(self.load, np.arange(self.load.total))
         await eventually(lambda: gateway.state().get("jobs", {}).get("connected"), what="the job store")
         async with client_of(server, 600) as subscriber, client_of(server, 600) as user:
             config = yaml.safe_load(gateway.path.read_text())
-            chores = Chores(server, self.load, config, cell, user, await Station.find(user, "cell"))
+            station = await Station.find(user, "cell")
+            chores = Chores(server, self.load, config, cell, user, station, far_ends, screens)
             await subscribe(subscriber, server, self.load, Watch(queue_size=10), checker)
             await eventually(lambda: checker.seen.all() or checker.faults, what="the first values")
             busy = asyncio.create_task(chores.run(self.compress))
@@ -94,9 +106,10 @@ class Soak:
                     round(sum(each.shared for each in memory) / 1e6, 3),
                     sum(process.num_fds() for process in processes),
                     sum(process["restarts"] for process in state["processes"]),
+                    sum(output[name] for output in state["outputs"] for name in ("lost", "gaps", "set_aside")),
                     self._offered(state) - offered,
                     checker.received - checked,
-                    *(chores.done[name] for name in ("visits", "writes", "jobs", "reloads", "links")),
+                    *(chores.done[name] for name in _CHORES),
                 )
                 self.failures += [*checker.faults[:3], *row_failures(row, self.rows[-1] if self.rows else None)]
                 checker.delays.clear()

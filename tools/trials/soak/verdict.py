@@ -22,6 +22,7 @@ class Row(NamedTuple):
     shared_megabytes: float
     open_files: int
     restarts: int
+    lost: int  # the values, gaps and records set aside that the outputs count
     offered: int  # values of the load that the worker sent since the subscriber was ready
     checked: int  # those that the subscriber got
     visits: int
@@ -29,6 +30,8 @@ class Row(NamedTuple):
     jobs: int
     reloads: int
     links: int  # values that went through a memory tag and a link
+    outputs: int  # changes that were followed to every far end
+    looks: int  # at the open pages
 
 
 def row_failures(row: Row, before: Row | None) -> Iterator[str]:
@@ -36,6 +39,8 @@ def row_failures(row: Row, before: Row | None) -> Iterator[str]:
         yield f"{row.dropped} values were dropped"
     if row.received != row.dispatched + row.dropped + row.in_flight or row.in_flight < 0:
         yield "the counters do not add up"
+    if row.lost:
+        yield "an output lost values"
     if row.restarts:
         yield "a process was restarted"
     if before and row.dispatched <= before.dispatched:
