@@ -55,6 +55,7 @@ class Reading:
     status: Statuses
     boxed: dict[int, Boxed] = field(default_factory=dict)  # by row; the same object again means no change
     time: Times | None = None  # only where the device gives source times
+    missed_since: int | None = None  # of a stream: from that time on, changes before each of these values were lost
 
     @classmethod
     def blank(cls, tags: Sequence[Tag]) -> Self:

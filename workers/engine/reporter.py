@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from pipeline.model.driver import DeviceLog, Scan
+from pipeline.model.driver import DeviceLog, Rows, Scan
 from pipeline.ring.frames import Control, LinkState, TagCause
 from workers.engine.device_counters import DeviceCounters
 from workers.engine.group import Group
@@ -32,8 +32,8 @@ class Reporter:
                 self._tell_causes(group, group.scan.causes)
             self.counters.count("values", self._outbox.flush(self._device, group.tracker))
 
-    def tell_missed(self, group: Group, since: int) -> None:
-        self._outbox.tell_lost(self._device, group.slots, since, 0)
+    def tell_missed(self, group: Group, since: int, rows: Rows = slice(None)) -> None:
+        self._outbox.tell_lost(self._device, group.slots[rows], since, 0)
 
     def retire(self, group: Group) -> None:
         group.retired = True

@@ -80,6 +80,17 @@ class Streamer:
             self._come_up()
             self._connection.uses += 1
             self._awaited.discard(group)
-            group.tracker.update(reading, time.time_ns(), rows)
+            if reading.missed_since is None:
+                group.tracker.update(reading, time.time_ns(), rows)
+            else:
+                self._take_after_loss(group, rows, reading, reading.missed_since)
             self._reporter.flush(group)
             self._reporter.counters.count("cycles", 1)
+
+    def _take_after_loss(self, group: Group, rows: Slots, reading: Reading, since: int) -> None:
+        """A Bad tag is in a gap already. One with the same value and time as before has missed nothing."""
+        tracker = group.tracker
+        held = tracker.with_values(rows)
+        tracker.show_next_change(held.tolist())  # only a value ends the gap
+        tracker.update(reading, time.time_ns(), rows)
+        self._reporter.tell_missed(group, since, held[tracker.dirty[held]])

@@ -98,6 +98,10 @@ class Tracker:
         self._last.status[unread], self._last.bits[unread], self._last.time[unread] = code, 0, now
         self.dirty |= unread
 
+    def with_values(self, rows: Slots) -> Slots:
+        """Those of the rows whose last reading was not Bad."""
+        return rows[self._last.status[rows] < BAD]
+
     def simplest_good_row(self) -> int | None:
         """One that the device answers, and a number or a bool if there is one."""
         good = self._last.status < BAD
