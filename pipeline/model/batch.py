@@ -100,7 +100,7 @@ class Batch:
 def value_of(code: int, bits: np.uint64, status: int, boxed: Boxed | None) -> Value | None:
     if status >= BAD or not code:
         return None
-    return boxed if code == DataType.STRING or code > DataType.DATETIME else scalar_of(bits, DataType(code))
+    return boxed if code == DataType.STRING or code > DataType.DATETIME else scalar_of(bits, code)
 
 
 def boxed_rows(types: Types) -> Mask:

@@ -5,6 +5,7 @@
 - Strings and arrays do not fit. They travel beside the columns, as `str` and as one-dimensional NumPy arrays.
 """
 
+import struct
 from enum import IntEnum
 from typing import Any, TypeAlias
 
@@ -60,6 +61,7 @@ class DataType(IntEnum):
 
 _DTYPES = [np.dtype(code) for code in ("O", "?", "i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8", "f4", "f8", "O", "i8")]
 _WIDE: dict[str, np.dtype[Any]] = {"b": np.dtype("u8"), "u": np.dtype("u8"), "i": np.dtype("i8"), "f": np.dtype("f8")}
+_SCALARS = [struct.Struct({"i": "q", "f": "d"}.get(dtype.kind, "Q")) for dtype in _DTYPES]  # the same, for one value
 
 
 def element_type(code: int) -> DataType:
@@ -103,8 +105,8 @@ def to_floats(bits: Bits, types: Types) -> NDArray[np.float64]:
     return np.where(floats, bits.view(np.float64), integers)
 
 
-def scalar_of(bits: np.uint64, data_type: DataType) -> bool | int | float:
-    if data_type is DataType.BOOL:
+def scalar_of(bits: np.uint64, code: int) -> bool | int | float:
+    if code == DataType.BOOL:
         return bool(bits)
-    value: int | float = bits.view(_WIDE[data_type.dtype.kind]).item()
+    value: int | float = _SCALARS[code].unpack(bits.data)[0]
     return value

@@ -1,24 +1,23 @@
 """Alarms as OPC UA conditions (OPC 10000-9).
 
 Clients learn of conditions from events, and call the methods of the types with the ConditionId as the object. Many
-look the method up by name first, so a condition gets a node with its methods once a client may have heard of it.
+look the method up by name first, so each condition is also a virtual node with its methods.
 """
 
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, NamedTuple
 
 from asyncua import ua
 
-from pipeline.logic.alarms import AlarmEvent, Alarms, Condition, Refusal, Shelving, may
+from pipeline.logic.alarms import AlarmEvent, Alarms, Condition, Refusal, may
 from pipeline.model.access import Identity, Role
-from pipeline.model.types import DataType
-from pipeline.opcua.encoding.packing import variant_of
+from pipeline.opcua.address_space.space import Space
+from pipeline.opcua.alarm_fields import AlarmFields
 from pipeline.opcua.server import OpcUaServer
 from pipeline.opcua.services.methods import Call
 from pipeline.opcua.subscriptions.events import Event
-from pipeline.publisher.hub import ReloadDiff, Surface
+from pipeline.publisher.hub import Surface
 
 NAMESPACE = "urn:ringway:alarms"
 
@@ -72,45 +71,34 @@ class Conditions(Surface):
         assert opcua and alarms
         self._opcua, self._alarms = opcua, alarms
         self._namespace = await opcua.nodes.register_namespace(NAMESPACE)
-        self._objects = opcua.space.store.light
+        opcua.space.store.light = self._references
+        opcua.space.namespace_guards[self._namespace] = self._may_see
         alarms.listeners.append(self._raise)
         for method, action in _ACTIONS.items():
             opcua.bind_method_of_many(ua.NodeId(method), partial(self._act, action))
         for method in (_Ids.ConditionType_ConditionRefresh, _Ids.ConditionType_ConditionRefresh2):
             opcua.bind_method(ua.NodeId(method), self._refresh, role=Role.READ, any_object=True)
 
-    def reload(self, diff: ReloadDiff) -> None:
-        ours = [node_id for node_id in self._objects if node_id.NamespaceIndex == self._namespace]
-        for node_id in ours:
-            if node_id.Identifier not in self._alarms.conditions:
-                del self._objects[node_id], self._opcua.space.guards[node_id]
-
     def event(self, alarm: AlarmEvent) -> Event:
-        source = self._opcua.space.node_id(alarm["source"])
-        return Event(
-            _TYPE_IDS[alarm["kind"]],
-            source,
-            _Fields(alarm, source),
-            notifiers=self._opcua.space.device_folders([alarm["alarm"], *alarm["tags"]]),
-            may=lambda identity: may(identity, Role.READ, alarm["tags"]),
-            condition_id=ua.NodeId(alarm["alarm"], self._namespace),
-        )
+        fields = AlarmFields(alarm, self._namespace)
+        devices = _Devices(self._opcua.space, alarm)
+        return Event(_TYPE_IDS[alarm["kind"]], alarm["source"], fields, devices, partial(_may_read, alarm["tags"]))
 
     def _raise(self, alarm: AlarmEvent) -> None:
         if self._opcua.subscriptions.wants_events:
-            self._show(alarm)
             self._opcua.subscriptions.raise_event(self.event(alarm))
 
-    def _show(self, alarm: AlarmEvent) -> None:
-        name, references = alarm["alarm"], _REFERENCES[alarm["kind"]]
-        node_id = ua.NodeId(name, self._namespace)
-        if self._objects.get(node_id) is not references and name in self._alarms.conditions:
-            self._objects[node_id] = references
-            self._opcua.restrict(node_id, partial(self._may_see, name))
+    def _condition(self, node_id: ua.NodeId) -> Condition | None:
+        name = self._name_of(node_id)
+        return None if name is None else self._alarms.conditions.get(name)
 
-    def _may_see(self, name: str, identity: Identity) -> bool:
-        condition = self._alarms.conditions.get(name)
-        return condition is not None and may(identity, Role.READ, condition.tags)
+    def _references(self, node_id: ua.NodeId) -> list[ua.ReferenceDescription]:
+        condition = self._condition(node_id)
+        return _REFERENCES[condition.kind] if condition else []
+
+    def _may_see(self, identity: Identity, node_id: ua.NodeId) -> bool:
+        condition = self._condition(node_id)
+        return condition is not None and _may_read(condition.tags, identity)
 
     async def _act(self, action: Callable[..., str], calls: list[Call]) -> list[int]:
         """With one write to the disk."""
@@ -136,103 +124,21 @@ class Conditions(Surface):
         """Each as it is when its turn comes, since live events pass between them."""
         for name in list(self._alarms.listed):
             if alarm := self._alarms.listed.get(name):
-                self._show(alarm)
                 yield self.event(alarm)
 
 
-def _text(text: str) -> ua.Variant:
-    return ua.Variant(ua.LocalizedText(text), _Type.LocalizedText)
+class _Devices:
+    """The folders of the devices that an alarm is about. Most clients listen at the Server object, and never ask."""
+
+    def __init__(self, space: Space, alarm: AlarmEvent) -> None:
+        self._space, self._alarm = space, alarm
+        self._folders: set[ua.NodeId] | None = None
+
+    def __contains__(self, notifier: object) -> bool:
+        if self._folders is None:
+            self._folders = self._space.device_folders([self._alarm["alarm"], *self._alarm["tags"]])
+        return notifier in self._folders
 
 
-def _state(name: str, text: str, identifier: ua.Variant) -> dict[str, ua.Variant]:
-    return {name: _text(text), f"{name}/Id": identifier}
-
-
-def _two_states(name: str, when_false: str, when_true: str) -> dict[Any, dict[str, ua.Variant]]:
-    return {False: _state(name, when_false, ua.Variant(False)), True: _state(name, when_true, ua.Variant(True))}
-
-
-def _machine(name: str, type_name: str, states: dict[str, str]) -> dict[Any, dict[str, ua.Variant]]:
-    return {
-        key: _state(f"{name}/CurrentState", state, ua.Variant(ua.NodeId(getattr(_Ids, f"{type_name}_{state}"))))
-        for key, state in states.items()
-    }
-
-
-_LIMITS = {"high_high": "HighHigh", "high": "High", "low": "Low", "low_low": "LowLow"}
-_SHELVES: dict[str, str] = {
-    Shelving.UNSHELVED: "Unshelved",
-    Shelving.TIMED: "TimedShelved",
-    Shelving.ONE_SHOT: "OneShotShelved",
-}
-# The fields for each value of a key of the alarm. They are made once, since a Variant is slow to make.
-_STATES: dict[str, dict[Any, dict[str, ua.Variant]]] = {
-    "enabled": _two_states("EnabledState", "Disabled", "Enabled"),
-    "active": _two_states("ActiveState", "Inactive", "Active"),
-    "acknowledged": _two_states("AckedState", "Unacknowledged", "Acknowledged"),
-    "confirmed": _two_states("ConfirmedState", "Unconfirmed", "Confirmed"),
-    "retain": {retain: {"Retain": ua.Variant(retain)} for retain in (False, True)},
-    "limit": _machine("LimitState", "ExclusiveLimitStateMachineType", _LIMITS) | {None: {}},
-    "shelving": {
-        key: fields | {"SuppressedOrShelved": ua.Variant(key != Shelving.UNSHELVED)}
-        for key, fields in _machine("ShelvingState", "ShelvedStateMachineType", _SHELVES).items()
-    },
-}
-_FIXED = {
-    "BranchId": ua.Variant(ua.NodeId(), _Type.NodeId),
-    "ConditionClassId": ua.Variant(ua.NodeId(_Ids.ProcessConditionClassType), _Type.NodeId),
-    "ConditionClassName": _text("ProcessConditionClassType"),
-}
-
-
-def _time(nanoseconds: int | None) -> ua.Variant:
-    return variant_of(DataType.DATETIME, nanoseconds)
-
-
-def _limit(key: str, alarm: AlarmEvent) -> ua.Variant | None:
-    return ua.Variant(alarm["limits"][key], _Type.Double) if key in alarm["limits"] else None
-
-
-def _unshelve_time(alarm: AlarmEvent) -> ua.Variant:
-    return ua.Variant(((alarm["shelved_until"] or alarm["time"]) - alarm["time"]) / 1e6, _Type.Double)
-
-
-def _of_state(key: str, path: str, alarm: AlarmEvent) -> ua.Variant | None:
-    return _STATES[key][alarm[key]].get(path)
-
-
-_FIELDS: dict[str, Callable[[AlarmEvent], ua.Variant | None]] = {
-    "EventId": lambda alarm: ua.Variant(bytes.fromhex(alarm["event_id"]), _Type.ByteString),
-    "SourceName": lambda alarm: ua.Variant(alarm["source"], _Type.String),
-    "ConditionName": lambda alarm: ua.Variant(alarm["alarm"], _Type.String),
-    "Time": lambda alarm: _time(alarm["time"]),
-    "ReceiveTime": lambda alarm: _time(alarm["time"]),
-    "Message": lambda alarm: _text(alarm["message"] or alarm["alarm"]),
-    "Severity": lambda alarm: ua.Variant(alarm["severity"], _Type.UInt16),
-    "LastSeverity": lambda alarm: ua.Variant(alarm["last_severity"], _Type.UInt16),
-    "Quality": lambda alarm: ua.Variant(ua.StatusCode(alarm["quality"]), _Type.StatusCode),
-    "Comment": lambda alarm: _text(alarm["comment"]),
-    "ClientUserId": lambda alarm: ua.Variant(alarm["user"], _Type.String),
-    "MaxTimeShelved": lambda alarm: ua.Variant(alarm["max_shelve"] * 1000, _Type.Double),
-    "ShelvingState/UnshelveTime": _unshelve_time,
-    "ActiveState/TransitionTime": lambda alarm: _time(alarm["raised_time"]) if alarm["active"] else None,
-    **{f"{name}Limit": partial(_limit, key) for key, name in _LIMITS.items()},
-    **{
-        path: partial(_of_state, key, path)
-        for key, choices in _STATES.items()
-        for fields in choices.values()
-        for path in fields
-    },
-}
-
-
-class _Fields(NamedTuple):
-    """A condition has about forty, and most clients want a few."""
-
-    alarm: AlarmEvent
-    source: ua.NodeId
-
-    def get(self, path: str) -> ua.Variant | None:
-        if make := _FIELDS.get(path):
-            return make(self.alarm)
-        return ua.Variant(self.source, _Type.NodeId) if path == "InputNode" else _FIXED.get(path)
+def _may_read(tags: list[str], identity: Identity) -> bool:
+    return may(identity, Role.READ, tags)

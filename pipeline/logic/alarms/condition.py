@@ -31,7 +31,8 @@ class Refusal(Exception):
 
 def may(identity: Identity, role: Role, tags: list[str]) -> bool:
     """An alarm tells of every tag that it watches or quotes, so it takes the right to all of them."""
-    return identity.role >= role and all(identity.may(role, name) for name in tags)
+    unlimited = not (identity.patterns or identity.write_patterns)
+    return identity.role >= role and (unlimited or all(identity.may(role, name) for name in tags))
 
 
 @dataclass(slots=True, eq=False)
@@ -76,23 +77,29 @@ class Condition:
         return dict(zip(SAVED, _saved_values(self), strict=True))
 
     def event(self) -> AlarmEvent:
-        event = {"alarm": self.name, "kind": self.kind, "source": self.tags[0], "tags": self.tags} | self.saved()
-        del event["level"]
-        limit = _LIMIT_NAMES[self.level] if self.active and self.kind == "limit" else None
-        return event | {
-            "active": self.active,
+        active, settings = self.active, self.settings
+        event = {
+            "alarm": self.name,
+            "kind": self.kind,
+            "source": self.tags[0],
+            "tags": self.tags,
+            **self.saved(),
+            "active": active,
             "retain": self.retain,
-            "limit": limit,
-            "limits": self.settings.limits,
-            "max_shelve": self.settings.max_shelve,
+            "limit": _LIMIT_NAMES[self.level] if active and self.kind == "limit" else None,
+            "limits": settings.limits,
+            "max_shelve": settings.max_shelve,
         }
+        del event["level"]
+        return event
 
     def stamp(self, change: str, time: int) -> None:
         """Make the present state a new event."""
         raised = change == "raised"
         self.change, self.time = change, time
         self.raised_time = time if raised else self.raised_time
-        self.event_id = (self.event_id[:16] if self.event_id and not raised else _random()) + _random()
+        fresh = os.urandom(16).hex()
+        self.event_id = self.event_id[:16] + fresh[16:] if self.event_id and not raised else fresh
 
     def move(self, level: int, message: str) -> str | None:
         """Follow the cause. Returns the change to tell of, if any."""
@@ -169,10 +176,6 @@ class Condition:
 
 SAVED = [field.name for field in fields(Condition)][4:]
 _saved_values = attrgetter(*SAVED)
-
-
-def _random() -> str:
-    return os.urandom(8).hex()
 
 
 def _refuse_if(wrong: bool, code: str) -> None:

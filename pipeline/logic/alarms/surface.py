@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
+from operator import itemgetter
 from typing import Any
 
 from pipeline.config.plan import Plan
@@ -91,12 +92,12 @@ class Alarms(Surface):
 
     def state(self) -> dict[str, Any]:
         events = self.listed.values()
-        worst = heapq.nlargest(_SHOWN, events, key=lambda event: (event["severity"], event["time"]))
+        worst = heapq.nlargest(_SHOWN, events, key=itemgetter("severity", "time"))
         return {
             "alarms": {
                 "configured": len(self._rules),
-                "active": sum(event["active"] for event in events),
-                "unacknowledged": sum(not event["acknowledged"] for event in events),
+                "active": sum(map(itemgetter("active"), events)),
+                "unacknowledged": len(events) - sum(map(itemgetter("acknowledged"), events)),
                 "shelved": len(self._shelf_timers),
                 "error": self._journal.error,
                 "list": [{key: event[key] for key in _SHOWN_KEYS} for event in worst],

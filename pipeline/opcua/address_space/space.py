@@ -82,6 +82,7 @@ class Space:
         self.store = store
         self.computed: dict[ua.NodeId, Computed] = {}
         self.guards: dict[ua.NodeId, Callable[[Identity], bool]] = {}
+        self.namespace_guards: dict[int, Callable[[Identity, ua.NodeId], bool]] = {}  # for all of its nodes
         self.method_roles: dict[ua.NodeId, Role] = {}
         self.table = hub.table
         self.hub = hub
@@ -166,6 +167,8 @@ class Space:
         return status.BAD_NODE_ID_UNKNOWN
 
     def allows(self, identity: Identity, stored: ua.NodeId) -> bool:
+        if guard := self.namespace_guards.get(stored.NamespaceIndex):
+            return guard(identity, stored)
         return stored not in self.guards or self.guards[stored](identity)
 
     def read(self, identity: Identity, node_id: ua.NodeId, attribute: int) -> ua.DataValue:

@@ -1,6 +1,6 @@
 """The nodes that asyncua stores: the standard ones, and those that surfaces add."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from asyncua import Server, ua
 
@@ -11,20 +11,20 @@ _HAS_SUBTYPE = ua.NodeId(ua.ObjectIds.HasSubtype)
 class NodeStore:
     def __init__(self, server: Server) -> None:
         self._nodes = server.iserver.aspace
-        # Objects that are no more than a name and shared references. Stored, each would be 25 objects to collect.
-        self.light: dict[ua.NodeId, list[ua.ReferenceDescription]] = {}
+        # The references of an object that is no more than a name. Stored, each would be 25 objects to collect.
+        self.light: Callable[[ua.NodeId], list[ua.ReferenceDescription]] = lambda node_id: []
 
     def __contains__(self, node_id: ua.NodeId) -> bool:
-        return node_id in self._nodes or node_id in self.light
+        return node_id in self._nodes or bool(self.light(node_id))
 
     def read(self, node_id: ua.NodeId, attribute: int) -> ua.DataValue:
-        if node_id in self.light:
+        if self.light(node_id):
             return _read_light(node_id, attribute)
         return self._nodes.read_attribute_value(node_id, attribute)
 
     def references(self, node_id: ua.NodeId) -> list[ua.ReferenceDescription]:
         node = self._nodes.get(node_id)
-        return node.references if node else self.light.get(node_id, [])
+        return node.references if node else self.light(node_id)
 
     def lineage(self, node_id: ua.NodeId) -> Iterator[ua.NodeId]:
         """A type, and then each of its supertypes."""

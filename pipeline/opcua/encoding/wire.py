@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import TypeAlias, TypeVar
 
 from asyncua import ua
+from asyncua.ua.ua_binary import nodeid_to_binary
 
 from pipeline.opcua.asyncua_adapter.decoding import BoundedBuffer
 from pipeline.opcua.limits import check_count
@@ -40,6 +41,10 @@ def pack_text(text: str) -> bytes:
 def pack_string_id(text: str, namespace: int = TAG_NAMESPACE) -> bytes:
     data = text.encode(errors="replace")
     return STRING_ID.pack(STRING_FORM, namespace, len(data)) + data
+
+
+def pack_node(node: Node) -> bytes:
+    return pack_string_id(node) if isinstance(node, str) else bytes(nodeid_to_binary(node))
 
 
 def as_node(node_id: ua.NodeId) -> Node:

@@ -253,7 +253,7 @@ class HistoryService(Surface):
             for _, alarm in islice(alike, cursor.skip if time == cursor.start else 0, None):
                 event = conditions.event(alarm)
                 wanted = event.reaches(notifier, who) and query.matches(event)
-                fields = struct_to_binary(ua.HistoryEventFieldList(query.select(event))) if wanted else b""
+                fields = query.select(event) if wanted else b""
                 full = len(found) == most or (len(fields) > spare and bool(found))
                 if more := (wanted and full) or len(passed) == _MAX_EVENTS_SCANNED:
                     break

@@ -4,7 +4,6 @@ Items with small filters are served first. Those that are not reached within a t
 """
 
 import asyncio
-import struct
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -12,7 +11,6 @@ from typing import NamedTuple
 
 import numpy as np
 from asyncua import ua
-from asyncua.ua.ua_binary import variant_to_binary
 
 from pipeline.model.access import Identity
 from pipeline.opcua.encoding.packing import DataValues
@@ -23,7 +21,7 @@ from pipeline.runtime.turns import TURN, Turn
 
 EVENT_FIELDS = 0xFE  # the type code of a queued event
 MAX_BACKLOG = 2000  # events that one item may be behind
-_AT_ONCE = 32  # notifications that are queued together, which costs little more than one
+_AT_ONCE, _BYTES_AT_ONCE = 256, 2**16  # of notifications that are queued together, which costs little more than one
 
 
 class EventListener(NamedTuple):
@@ -41,6 +39,7 @@ class EventItems:
         self._overrun: set[int] = set()  # those whose backlog has lost events
         self._catching_up: asyncio.Task[None] | None = None
         self._gathered: list[tuple[int, bytes, int]] = []  # row, fields and status, until the loop's next round
+        self._gathered_bytes = 0
 
     def stop(self) -> None:
         if self._catching_up:
@@ -70,7 +69,7 @@ class EventItems:
         """Put what was delivered into the items' queues."""
         if self._gathered:
             rows, fields, codes = zip(*self._gathered, strict=True)
-            self._gathered = []
+            self._gathered, self._gathered_bytes = [], 0
             values, items = DataValues.blank(rows, EVENT_FIELDS), self._engine.items
             values.encoded = np.array(fields, object)
             values.status[:] = codes
@@ -79,7 +78,7 @@ class EventItems:
 
     def overflow_fields(self, row: int) -> bytes:
         event = server_event(ua.ObjectIds.EventQueueOverflowEventType, "Events were lost: the queue was full")
-        return _encode(self.listeners[row].query.select(event))
+        return self.listeners[row].query.select(event)
 
     def _cheapest_first(self) -> list[int]:
         if self._order is None:
@@ -91,14 +90,15 @@ class EventItems:
         if not (forced or event.reaches(notifier, self._identity_of(row))):
             return b""
         if key not in by_filter:
-            by_filter[key] = _encode(query.select(event)) if forced or query.matches(event) else b""
+            by_filter[key] = query.select(event) if forced or query.matches(event) else b""
         return by_filter[key]
 
     def _enqueue(self, row: int, fields: bytes, status: int = 0) -> None:
         if not self._gathered:
             asyncio.get_running_loop().call_soon(self.flush)
         self._gathered.append((row, fields, status))
-        if len(self._gathered) == _AT_ONCE:
+        self._gathered_bytes += len(fields)
+        if len(self._gathered) == _AT_ONCE or self._gathered_bytes > _BYTES_AT_ONCE:
             self.flush()
 
     def _defer(self, row: int, entry: tuple[Event, bool]) -> None:
@@ -124,7 +124,3 @@ class EventItems:
             if fields := self._fields_for(row, event, forced, {}):
                 self._enqueue(row, fields)
             await turn.give_way()
-
-
-def _encode(fields: list[ua.Variant]) -> bytes:
-    return struct.pack("<i", len(fields)) + b"".join(map(variant_to_binary, fields))

@@ -5,29 +5,34 @@ import re
 import sys
 import time
 import uuid
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Container
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from fnmatch import fnmatchcase
-from functools import partial
+from functools import lru_cache
 from typing import Any, Protocol
 
 from asyncua import ua
+from asyncua.ua.ua_binary import variant_from_binary, variant_to_binary
 
 from pipeline.model.access import Identity
+from pipeline.opcua.asyncua_adapter.decoding import BoundedBuffer
 from pipeline.opcua.encoding.ranges import parse_range
+from pipeline.opcua.encoding.wire import INT32, Node, as_node, pack_node
 
 MAX_CLAUSES = 512  # select clauses, and also operands in a where clause
 SERVER = ua.NodeId(ua.ObjectIds.Server)
 _BASE_EVENT = ua.NodeId(ua.ObjectIds.BaseEventType)
-_NULL = ua.Variant()
+CONDITION_ID = ""  # the browse path of this field is empty
+_NULL, _NODE_ID = variant_to_binary(ua.Variant()), bytes([ua.VariantType.NodeId.value])
+_SHORT = 64  # bytes
 _Codes, _Op = ua.StatusCodes, ua.FilterOperator
 
 
 class Fields(Protocol):
-    """By browse path, such as "ActiveState/Id"."""
+    """By browse path, such as "ActiveState/Id". Bytes are an encoded Variant, which is far quicker to make."""
 
-    def get(self, path: str, /) -> ua.Variant | None: ...
+    def get(self, path: str, /) -> ua.Variant | bytes | None: ...
 
 
 @dataclass
@@ -35,40 +40,61 @@ class Event:
     """A field is asked for only once a client wants it. Those that every event has are filled in if missing."""
 
     type_id: ua.NodeId
-    source: ua.NodeId
+    source: Node
     fields: Fields
-    notifiers: Collection[ua.NodeId] = ()  # besides the source and the Server object
+    notifiers: Container[ua.NodeId] = ()  # besides the source and the Server object
     may: Callable[[Identity], bool] | None = None  # who may see it
-    condition_id: ua.NodeId | None = None
 
     def __post_init__(self) -> None:
         self.made_at = time.time()
-        self._known: dict[str, ua.Variant] = {}
+        self._encoded: dict[str | None, bytes] = {None: _NULL}
 
-    def field(self, path: str) -> ua.Variant:
-        if path in self._known:
-            return self._known[path]
+    def encoded(self, path: str | None) -> bytes:
+        if path in self._encoded:
+            return self._encoded[path]
+        assert path is not None
         if (value := self.fields.get(path)) is None:
             if path not in _OF_EVERY_EVENT:
                 return _NULL
             value = _OF_EVERY_EVENT[path](self)
-        self._known[path] = value
-        return value
+        data: bytes = value if isinstance(value, bytes) else variant_to_binary(value)
+        self._encoded[path] = data
+        return data
+
+    def field(self, path: str | None) -> ua.Variant:
+        if path and isinstance(value := self.fields.get(path), ua.Variant):
+            return value
+        return _decoded(self.encoded(path))
 
     def reaches(self, notifier: ua.NodeId, identity: Identity) -> bool:
-        return (notifier in (SERVER, self.source) or notifier in self.notifiers) and (
-            not self.may or self.may(identity)
-        )
+        heard = notifier == SERVER or notifier in self.notifiers or as_node(notifier) == _plain(self.source)
+        return heard and (not self.may or self.may(identity))
+
+
+def _plain(node: Node) -> Node:
+    return node if isinstance(node, str) else as_node(node)
+
+
+def _decoded(variant: bytes) -> ua.Variant:
+    """Where clauses mostly ask for a type, a severity or a state, of which there are few."""
+    return (_decode_short if len(variant) <= _SHORT else _decode)(variant)
+
+
+def _decode(variant: bytes) -> ua.Variant:
+    return variant_from_binary(BoundedBuffer(variant))
+
+
+_decode_short = lru_cache(maxsize=256)(_decode)
 
 
 def _time_of(event: Event) -> ua.Variant:
     return ua.Variant(datetime.fromtimestamp(event.made_at, UTC), ua.VariantType.DateTime)
 
 
-_OF_EVERY_EVENT: dict[str, Callable[[Event], ua.Variant]] = {
+_OF_EVERY_EVENT: dict[str, Callable[[Event], ua.Variant | bytes]] = {
     "EventId": lambda event: ua.Variant(uuid.uuid4().bytes, ua.VariantType.ByteString),
-    "EventType": lambda event: ua.Variant(event.type_id, ua.VariantType.NodeId),
-    "SourceNode": lambda event: ua.Variant(event.source, ua.VariantType.NodeId),
+    "EventType": lambda event: _NODE_ID + pack_node(event.type_id),
+    "SourceNode": lambda event: _NODE_ID + pack_node(event.source),
     "Time": _time_of,
     "ReceiveTime": _time_of,
 }
@@ -131,6 +157,7 @@ class EventQuery:
         self._select = event_filter.SelectClauses or []
         self._where = event_filter.WhereClause.Elements or []
         self._paths: dict[ua.NodeId, list[str | None]] = {}  # by the type of the event
+        self._ranged = any(clause.IndexRange for clause in self._select)
         self.result = ua.EventFilterResult()
         self.status: int = _Codes.BadEventFilterInvalid
         operands = sum(len(element.FilterOperands or ()) or 1 for element in self._where)
@@ -149,7 +176,9 @@ class EventQuery:
             self.status = _Codes.Good
 
     def matches(self, event: Event) -> bool:
-        results: dict[int, Any] = {0: True}
+        if not self._where:
+            return True
+        results: dict[int, Any] = {}
         for index in reversed(range(len(self._where))):  # an element refers only to later ones
             element = self._where[index]
             operands = [self._evaluate(operand, event, results) for operand in element.FilterOperands]
@@ -162,18 +191,23 @@ class EventQuery:
                 results[index] = False
         return results[0] is True
 
-    def select(self, event: Event) -> list[ua.Variant]:
+    def select(self, event: Event) -> bytes:
+        """The array of the event's fields, encoded."""
         if (paths := self._paths.get(event.type_id)) is None:
             clauses = zip(self._select, self._select_codes, strict=True)
             paths = [None if code else self._path(clause, event.type_id) for clause, code in clauses]
             self._paths[event.type_id] = paths
-        return list(map(partial(_field, event), self._select, paths))
+        fields = list(map(event.encoded, paths))
+        for place, clause in enumerate(self._select if self._ranged else ()):
+            if clause.IndexRange:
+                fields[place] = variant_to_binary(_field(event, clause, paths[place]))
+        return INT32.pack(len(fields)) + b"".join(fields)
 
     def _is_of(self, type_id: ua.NodeId, ancestor: ua.NodeId) -> bool:
         return ancestor in (_BASE_EVENT, type_id) or self._is_subtype(type_id, ancestor)
 
     def _path(self, clause: ua.SimpleAttributeOperand, type_id: ua.NodeId) -> str | None:
-        """Of the field that a clause names in events of this type, if any. The ConditionId has an empty one."""
+        """Of the field that a clause names in events of this type, if any."""
         if not clause.TypeDefinitionId.is_null() and not self._is_of(type_id, clause.TypeDefinitionId):
             return None
         if clause.AttributeId != (ua.AttributeIds.Value if clause.BrowsePath else ua.AttributeIds.NodeId):
@@ -229,10 +263,8 @@ class EventQuery:
 
 
 def _field(event: Event, clause: ua.SimpleAttributeOperand, path: str | None) -> ua.Variant:
-    if path:
-        value = event.field(path)
-        return slice_variant(value, parse_range(clause.IndexRange)) if clause.IndexRange else value
-    return ua.Variant(event.condition_id, ua.VariantType.NodeId) if path == "" and event.condition_id else _NULL
+    value = event.field(path)
+    return slice_variant(value, parse_range(clause.IndexRange)) if path and clause.IndexRange else value
 
 
 def slice_variant(variant: ua.Variant, part: slice) -> ua.Variant:

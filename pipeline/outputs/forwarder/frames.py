@@ -33,7 +33,7 @@ class Kind(IntEnum):
     VALUES = 1  # these two as in `pipeline.ring.frames`
     TIMED_VALUES = 2
     LAYOUT = 3
-    MESSAGE = 4  # pickled: a record, or one of those below
+    MESSAGE = 4  # pickled: a gap, a list of alarm events, or one of those below
 
 
 class Opened(NamedTuple):

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from pipeline.model import status
 from pipeline.model.access import Identity
 from pipeline.model.batch import Batch
-from pipeline.model.records import AlarmChanged, Gap
+from pipeline.model.records import Gap
 from pipeline.outputs.forwarder.frames import LAYOUT_BITS, Caught, Closed, Joiner, Kind, Opened, Write, Written
 from pipeline.outputs.forwarder.intake import Intake
 from pipeline.ring.counters import BEAT_EVERY, Counters
@@ -143,8 +143,9 @@ class Link:
             intake.take_layout(frame.payload)
             return
         match pickle.loads(frame.payload):
-            case AlarmChanged(event):
-                intake.take_alarm(event)
+            case list(events):
+                for event in events:
+                    intake.take_alarm(event)
             case Gap(since=None) if self._opening:
                 pass  # the answer to our request, or the gateway's start, of which the ledger knows more
             case Gap() as gap:

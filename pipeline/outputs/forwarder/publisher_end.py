@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from pipeline.config.plan import Plan
-from pipeline.model.records import Gap, GapCause, Record, TagList, TagsChanged, Values
+from pipeline.model.records import AlarmChanged, AlarmEvent, Gap, GapCause, Record, TagList, TagsChanged, Values
 from pipeline.model.types import Mask, Objects
 from pipeline.outputs.forwarder.frames import LAYOUT_BITS, Caught, Closed, Kind, Opened, Piece, Write, Written, pieces
 from pipeline.publisher.hub import Commit, Hub, ReloadDiff, Surface
@@ -27,6 +27,7 @@ log = logging.getLogger(__name__)
 
 MAX_WAITING = 2**25  # bytes
 _PIECE_BYTES = 1000  # that a waiting piece takes beside its payload
+_ALARMS_AT_ONCE = 256
 _STOP_WITHIN = 2.0  # seconds
 
 
@@ -49,6 +50,7 @@ class Forwarding(Surface):
         self._layout_bits = 0
         self._waiting: deque[Piece] = deque()
         self._waiting_bytes = 0
+        self._alarms: list[AlarmEvent] = []  # until the loop's next round, or until anything else is sent
         self._lost_since: int | None = None
         self._lost = 0
         self._resends = 0
@@ -91,8 +93,23 @@ class Forwarding(Surface):
             prepared = self._prepare(record.tags, self.hub.plan)
             self._layout_bits = prepared.layout_bits
             self._send(Kind.LAYOUT, [prepared.layout])
+        elif isinstance(record, AlarmChanged):
+            self._gather(record.event)
         else:
             self._tell(record)
+
+    def _gather(self, event: AlarmEvent) -> None:
+        """Alarms come in floods, and a frame costs several times more than an event in it."""
+        if not self._alarms:
+            asyncio.get_running_loop().call_soon(self._send_alarms)
+        self._alarms.append(event)
+        if len(self._alarms) == _ALARMS_AT_ONCE:
+            self._send_alarms()
+
+    def _send_alarms(self) -> None:
+        if events := self._alarms:
+            self._alarms = []
+            self._tell(events)
 
     def _prepare(self, tags: TagList, plan: Plan) -> _Prepared:
         """All the work that grows with the tags, so that a reload has it done on its thread."""
@@ -139,6 +156,7 @@ class Forwarding(Surface):
         self._send(Kind.MESSAGE, [pickle.dumps(message, pickle.HIGHEST_PROTOCOL)])
 
     def _send(self, kind: int, parts: Sequence[bytes | memoryview], values: int = 0) -> None:
+        self._send_alarms()
         for piece in pieces(kind, self._layout_bits, parts, values):
             if self._waiting or not self._stream.push(*piece):
                 if not self._waiting:

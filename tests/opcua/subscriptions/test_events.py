@@ -1,11 +1,19 @@
 import pytest
 from asyncua import ua
+from asyncua.common.utils import Buffer
+from asyncua.ua.ua_binary import struct_from_binary, variant_to_binary
 
 from pipeline.opcua.subscriptions import Event, EventQuery
 
 BASE, ALARM, OTHER = ua.NodeId(ua.ObjectIds.BaseEventType), ua.NodeId(2915), ua.NodeId(2130)
 FIELDS = {"Severity": ua.Variant(800), "Message": ua.Variant(ua.LocalizedText("Too hot*")), "A/Id": ua.Variant(True)}
-EVENT = Event(ALARM, ua.NodeId("oven", 2), FIELDS, condition_id=ua.NodeId("hot", 3))
+CONDITION = ua.NodeId("hot", 3)
+FIELDS |= {"": ua.Variant(CONDITION), "User": ua.Variant("anna")}
+
+
+@pytest.fixture(params=[lambda variant: variant, variant_to_binary], ids=["variants", "encoded"])
+def event(request):
+    return Event(ALARM, ua.NodeId("oven", 2), {path: request.param(value) for path, value in FIELDS.items()})
 
 
 def field(path, type_id=BASE, attribute=ua.AttributeIds.Value):
@@ -46,23 +54,25 @@ SEVERITY, MISSING, NEXT = field("Severity"), field("Missing"), ua.ElementOperand
         ([element("And", NEXT, field("A/Id")), element("Equals", SEVERITY, 800)], True),
     ],
 )
-def test_where(where, passes):
+def test_where(event, where, passes):
     checked = query([SEVERITY], where)
     assert checked.status == 0
-    assert checked.matches(EVENT) is passes
+    assert checked.matches(event) is passes
 
 
-def test_select():
+def test_select(event):
     clauses = [
         SEVERITY,
         MISSING,
         field("Severity", OTHER),
         field("", ALARM, ua.AttributeIds.NodeId),
+        ua.SimpleAttributeOperand(BASE, [ua.QualifiedName("User")], ua.AttributeIds.Value, "1:2"),
         field("A", BASE, 99),
     ]
     checked = query(clauses)
-    assert [value.Value for value in checked.select(EVENT)] == [800, None, None, EVENT.condition_id, None]
-    assert [code.name for code in checked.result.SelectClauseResults] == ["Good"] * 4 + ["BadAttributeIdInvalid"]
+    fields = struct_from_binary(ua.HistoryEventFieldList, Buffer(checked.select(event))).EventFields
+    assert [value.Value for value in fields] == [800, None, None, CONDITION, "nn", None]
+    assert [code.name for code in checked.result.SelectClauseResults] == ["Good"] * 5 + ["BadAttributeIdInvalid"]
 
 
 @pytest.mark.parametrize(
