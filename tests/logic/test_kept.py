@@ -49,14 +49,14 @@ async def test_a_newer_format_is_left_alone(path):
 async def test_a_failed_save_that_reached_the_disk_is_taken_back(path, monkeypatch):
     store = KeptValues(path)
     await store.save({"a": b"1"})
-    apply = store._apply
+    apply = store._file._apply
 
     def fail_late(changes):
         apply(changes)
         raise sqlite3.OperationalError("disk I/O error")
 
     with monkeypatch.context() as patch, pytest.raises(OSError, match="I/O error"):
-        patch.setattr(store, "_apply", fail_late)
+        patch.setattr(store._file, "_apply", fail_late)
         await store.save({"a": b"2"})
     await store.save({})
     assert KeptValues(path).load() == {"a": b"1"} and not store.error

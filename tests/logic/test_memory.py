@@ -77,7 +77,7 @@ async def test_a_write_that_the_disk_refuses_is_refused(tmp_path, monkeypatch):
 
     async with linked(tmp_path, NUMBER) as p:
         with monkeypatch.context() as patch:
-            patch.setattr(p.memory._store, "_apply", full)
+            patch.setattr(p.memory._store._file, "_apply", full)
             assert (await p.write("m", 9), p.get("m")) == ("BadResourceUnavailable", 5)
             assert "disk is full" in p.hub.state()["memory"]["error"]
         assert (await p.write("m", 9), p.hub.state()["memory"]["error"]) == ("Good", None)
@@ -85,8 +85,8 @@ async def test_a_write_that_the_disk_refuses_is_refused(tmp_path, monkeypatch):
 
 async def test_a_stuck_disk_holds_nothing_and_lets_no_write_in_late(tmp_path, monkeypatch):
     async with linked(tmp_path, NUMBER) as p:
-        entered, free, apply = threading.Event(), threading.Event(), p.memory._store._apply
-        monkeypatch.setattr(p.memory._store, "_apply", lambda it: (entered.set(), free.wait(60), apply(it)))
+        entered, free, apply = threading.Event(), threading.Event(), p.memory._store._file._apply
+        monkeypatch.setattr(p.memory._store._file, "_apply", lambda it: (entered.set(), free.wait(60), apply(it)))
         first = asyncio.create_task(p.write("m", 1))
         await eventually(entered.is_set)
         late = await p.hub.writes.write(OPERATOR, [("m", 2)], Origin(now := time.monotonic(), now + 0.1))
