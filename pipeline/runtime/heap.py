@@ -4,6 +4,16 @@ import ctypes
 import resource
 
 _STEP = 1024  # KiB
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
+
+
+def tune_heap() -> None:
+    """Before the first thread. Only glibc has the call."""
+    if set_option := getattr(ctypes.CDLL(None), "mallopt", None):
+        # Left alone, it hands a batch's arrays back to the kernel and faults them in again for the next.
+        set_option(_M_MMAP_THRESHOLD, 4 * 2**20)
+        set_option(_M_TRIM_THRESHOLD, 16 * 2**20)
+        set_option(_M_ARENA_MAX, 1)  # or each thread keeps what it has freed to itself
 
 
 def release_free_memory() -> None:

@@ -13,21 +13,36 @@ def child_command(role: str, *arguments: object) -> list[str]:
     return [sys.executable, "-P", "-m", "pipeline.supervisor.bootstrap", str(os.getpid()), role, *map(str, arguments)]
 
 
-def main() -> None:
-    supervisor, role, *arguments = sys.argv[1:]
-    libc = ctypes.CDLL(None)
-    libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    if os.getppid() != int(supervisor):  # it died before the line above
-        sys.exit(1)
-    if role == "program":
-        os.execvp(arguments[0], arguments)
-    libc.prctl(_PR_SET_NAME, f"rw-{arguments[0]}".encode())
+def supervisor_variables() -> list[str]:
+    """The service manager's, which no child gets."""
+    return [key for key in os.environ if key.startswith(("NOTIFY_", "WATCHDOG_"))]
+
+
+def die_with(supervisor: int) -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != supervisor:  # it died before the line above
+        os._exit(1)
+
+
+def play(role: str, name: str, *numbers: str | int) -> None:
+    import uvloop
+    from setproctitle import setproctitle
+
+    setproctitle(f"rw-{name}")  # a fork has the supervisor's command line, and `pkill -f` would take it for that
+    ctypes.CDLL(None).prctl(_PR_SET_NAME, f"rw-{name}".encode())
+    for key in supervisor_variables():
+        del os.environ[key]
     for number in (signal.SIGINT, signal.SIGHUP):  # these are the supervisor's to act on
         signal.signal(number, signal.SIG_IGN)
+    uvloop.run(_play(role, name, *map(int, numbers)))
 
-    import uvloop
 
-    uvloop.run(_play(role, arguments[0], *map(int, arguments[1:])))
+def main() -> None:
+    supervisor, role, *arguments = sys.argv[1:]
+    die_with(int(supervisor))
+    if role == "program":
+        os.execvp(arguments[0], arguments)
+    play(role, *arguments)
 
 
 async def _play(role: str, name: str, row: int, traced: int, *fds: int) -> None:
@@ -42,12 +57,14 @@ async def _play(role: str, name: str, row: int, traced: int, *fds: int) -> None:
     from pipeline.ring.counters import Counters
     from pipeline.ring.records import RecordHandler, RecordQueue
     from pipeline.runtime import tracing
+    from pipeline.runtime.heap import tune_heap
 
+    tune_heap()
     channel, descriptors, counters, records = fds
     queue, block = RecordQueue(records), Counters(counters)
     if traced:
         tracing.enable(partial(queue.put, "span"))
-    logging.basicConfig(handlers=[RecordHandler(queue)], format="%(message)s")
+    logging.basicConfig(handlers=[RecordHandler(queue)], format="%(message)s", force=True)
     logging.captureWarnings(True)
     for package in ("pipeline", "workers"):  # libraries stay at WARNING
         logging.getLogger(package).setLevel(logging.INFO)

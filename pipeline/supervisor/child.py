@@ -19,19 +19,15 @@ from pipeline.ring.records import RecordQueue
 from pipeline.ring.ring import RingPair
 from pipeline.runtime.tasks import Backoff
 from pipeline.runtime.tracing import SpanRecord
-from pipeline.supervisor.bootstrap import child_command
+from pipeline.supervisor.bootstrap import child_command, supervisor_variables
+from pipeline.supervisor.spares import Spare
 from pipeline.supervisor.usage import CpuMeter
 
 log = logging.getLogger(__name__)
 
-_TUNING = {
-    "OPENBLAS_NUM_THREADS": "1",  # NumPy's threads would only take memory
-    "PYTHONNODEBUGRANGES": "1",  # and so would the column numbers of tracebacks
-    # Left alone, glibc hands a batch's arrays back to the kernel and faults them in again for the next.
-    "MALLOC_MMAP_THRESHOLD_": str(4 * 2**20),
-    "MALLOC_TRIM_THRESHOLD_": str(16 * 2**20),
-    "MALLOC_ARENA_MAX": "1",  # or each thread keeps what it has freed to itself
-}
+Process = asyncio.subprocess.Process | Spare
+
+_TUNING = {"PYTHONNODEBUGRANGES": "1"}  # the column numbers of tracebacks would only take memory
 _STEADY_AFTER = 10.0  # seconds of life that reset the back-off
 _START_WITHIN = 120  # ticks
 
@@ -42,7 +38,7 @@ class Child:
         self.name = name
         self.restarts = 0
         self.cpu = CpuMeter()
-        self.process: asyncio.subprocess.Process | None = None
+        self.process: Process | None = None
         self._stop_within = stop_within
         self._stopping = asyncio.Event()
         self._keeper: asyncio.Task[None] | None = None
@@ -74,8 +70,7 @@ class Child:
         raise NotImplementedError
 
     async def _spawn(self, role: str, arguments: Sequence[object], **options: Any) -> asyncio.subprocess.Process:
-        # Service manager variables are for the supervisor alone.
-        environment = {key: value for key, value in os.environ.items() if not key.startswith(("NOTIFY_", "WATCHDOG_"))}
+        environment = {key: os.environ[key] for key in os.environ.keys() - supervisor_variables()}
         self.process = await asyncio.create_subprocess_exec(
             *child_command(role, *arguments),
             stdin=asyncio.subprocess.DEVNULL,
@@ -117,7 +112,7 @@ class Child:
                 os.kill(self.pid, number)
 
 
-def _describe_exit(process: asyncio.subprocess.Process | None) -> str:
+def _describe_exit(process: Process | None) -> str:
     code = (process and process.returncode) or 0
     return f"was ended by a signal ({signal.strsignal(-code)})" if code < 0 else f"exited with status {code}"
 
@@ -171,6 +166,7 @@ class Shared:
     counters: Counters
     export_span: Callable[[str, SpanRecord], None] | None = None
     trace_readers: dict[int, tuple[str, bool]] = field(default_factory=dict)  # the device, and whether its whole line
+    spares: list[Spare] = field(default_factory=list)
 
 
 class Role(Child):
@@ -241,8 +237,7 @@ class Role(Child):
         fds = (their_channel.fileno(), their_descriptors.fileno(), self._shared.counters.fd, records.fd)
         try:
             with their_channel, their_descriptors:
-                traced = int(self._shared.export_span is not None)
-                process = await self._spawn(self.role, [self.name, self.row, traced, *fds], pass_fds=fds)
+                process = await self._launch(fds)
             records.follow(self._receive_record)
             self._channel = await Channel.open(channel)
             serving = asyncio.create_task(self._channel.serve(self.handlers))
@@ -261,6 +256,14 @@ class Role(Child):
             await asyncio.sleep(0.01)
             if records.empty:
                 break
+
+    async def _launch(self, fds: Sequence[int]) -> Process:
+        arguments = [self.name, self.row, int(self._shared.export_span is not None)]
+        if not self._shared.spares:
+            return await self._spawn(self.role, [*arguments, *fds], pass_fds=fds)
+        self.process = spare = self._shared.spares.pop()
+        spare.start(self.role, arguments, fds)
+        return spare
 
     def _receive_record(self, kind: str, record: Any) -> None:
         """Called on the queue's reader thread."""

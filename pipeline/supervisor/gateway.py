@@ -31,6 +31,7 @@ from pipeline.supervisor.config_keeper import ConfigKeeper, compile_config, need
 from pipeline.supervisor.device_switches import DeviceSwitches
 from pipeline.supervisor.instance import claim_name, claim_state_dir
 from pipeline.supervisor.notify import notify
+from pipeline.supervisor.spares import Spare, fork_spares
 from pipeline.supervisor.state_api import StateApi
 from pipeline.supervisor.supervisor import Supervisor
 from pipeline.supervisor.traces import TraceApi
@@ -49,23 +50,33 @@ def run_gateway(config: Path) -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     multiprocessing.current_process().name = "supervisor"  # for log records
     keeper = ConfigKeeper(config, is_service="NOTIFY_SOCKET" in os.environ)
-    uvloop.run(_run(keeper.first_plan(), keeper))
+    plan = keeper.first_plan()
+    running = _run(plan, keeper, fork_spares(_first_children(plan)))
+    del plan  # a reload must be able to free it
+    uvloop.run(running)
 
 
-async def _run(plan: Plan, keeper: ConfigKeeper) -> None:
-    gateway = Gateway(plan, keeper)
+def _first_children(plan: Plan) -> int:
+    """The publisher, the workers and the forwarder."""
+    workers = {device.worker for device in plan.devices.values() if device.enabled}
+    return 1 + len(workers) + bool(plan.settings.all_outputs())
+
+
+async def _run(plan: Plan, keeper: ConfigKeeper, spares: list[Spare]) -> None:
+    gateway = Gateway(plan, keeper, spares)
     del plan  # a reload must be able to free it
     await gateway.run()
 
 
 class Gateway:
-    def __init__(self, plan: Plan, keeper: ConfigKeeper) -> None:
+    def __init__(self, plan: Plan, keeper: ConfigKeeper, spares: list[Spare]) -> None:
         self._keeper = keeper
         self._log = GatewayLog(plan.settings.log)
         logging.basicConfig(handlers=[self._log], format="%(message)s")
         logging.captureWarnings(True)
         logging.getLogger("pipeline").setLevel(logging.INFO)
         self._supervisor = Supervisor(plan)
+        self._supervisor.shared.spares = spares
         self._api = StateApi(self._supervisor, self._log, keeper)
         self._reloading = asyncio.Lock()
         self._stopping = False
@@ -131,6 +142,8 @@ class Gateway:
             if fault := self._keeper.fault:
                 log.error("running the last good config: %s", fault, extra={"fields": {"event": "last_good_config"}})
             await self._supervisor.start()
+            while spares := self._supervisor.shared.spares:  # those of workers whose devices are all disabled
+                spares.pop().let_go()
             if not fault:
                 await asyncio.to_thread(self._keeper.accept, self._keeper.sources)
         release_free_memory()

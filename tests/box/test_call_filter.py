@@ -1,7 +1,6 @@
 """A running gateway under the unit's own system call filter. tools/box tries the whole unit, under a live systemd."""
 
 import shlex
-import subprocess
 import sys
 from pathlib import Path
 
@@ -52,11 +51,8 @@ async def test_values_jobs_history_and_reload_work_under_the_filter(tmp_path, mo
     assert "not permitted" not in gateway.log()
 
 
-def test_the_filter_stops_every_child_once_setuid_is_taken_out(tmp_path):
-    launcher = confined_ringway(tmp_path, UNIT.replace("SystemCallFilter=setuid\n", ""))
-    gateway = Gateway(tmp_path)
-    with gateway.log_path.open("w") as log, subprocess.Popen([launcher, "run", gateway.path], stderr=log) as process:
-        try:
-            wait_until(lambda: "Operation not permitted" in gateway.log())
-        finally:
-            process.kill()
+def test_the_filter_stops_every_restart_once_setuid_is_taken_out(tmp_path, monkeypatch):
+    monkeypatch.setattr(support, "RINGWAY", confined_ringway(tmp_path, UNIT.replace("SystemCallFilter=setuid\n", "")))
+    with Gateway(tmp_path) as gateway:
+        gateway.child("publisher").kill()
+        wait_until(lambda: "Operation not permitted" in gateway.log())
