@@ -82,11 +82,13 @@ def cpu_seconds(pids: Iterable[int]) -> float:
 
 
 def megabytes(pids: Iterable[int]) -> float:
-    """Resident memory, in which a library or a ring that several of the processes map counts once."""
+    """Resident memory, in which a library, a ring or a page that forks share counts once."""
     private, mapped = 0, Counter[str]()
     for pid in pids:
         parts = psutil.Process(pid).memory_maps()
-        private += sum(part.anonymous for part in parts)
+        # Only a process and its forks can share an anonymous page, so their shares of it add up to one.
+        rollup = Path(f"/proc/{pid}/smaps_rollup").read_text()
+        private += 1024 * int(rollup.partition("Pss_Anon:")[2].split()[0])
         mapped |= Counter({part.path: part.rss - part.anonymous for part in parts})
     return (private + mapped.total()) / 1e6
 
