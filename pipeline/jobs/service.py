@@ -137,8 +137,8 @@ class JobService:
         storing = method in (Method.Store, Method.StoreAndStart)
         receipt = once and once._replace(name=f"{identity.name!r}:{once.name}")
         while True:
-            old = await self.store.get(job_id)
-            if receipt and (first := await self.store.receipt(receipt.name)):
+            old, first, has_recipes = await self.store.read(job_id, receipt)
+            if first:
                 await self.connection.await_replica()
                 return first
             if old and not storing and not _sees(identity, old, station):
@@ -161,7 +161,7 @@ class JobService:
                 job = old.changed(order=subject, needs_recipe=False)
             else:
                 job = old.moved(state, _reason(identity, method, comment), resend=resend)
-            job = await self._vetted(identity, method, job)
+            job = await self._vetted(identity, method, job, has_recipes)
             commit = JobCommit(
                 method, old, job if state else None, room=room, receipt=receipt, by=(identity.name, identity.via)
             )
@@ -202,11 +202,12 @@ class JobService:
             raise JobError(Refusal.NOT_ACCEPTED, f"{problem}; the stations are: {known}")
         return name, stations[name]
 
-    async def _vetted(self, identity: Identity, method: Method, job: Job) -> Job:
+    async def _vetted(self, identity: Identity, method: Method, job: Job, store_has_recipes: bool) -> Job:
         """Checks the order against its recipe, and the recipe against the caller's rights."""
         recipe = None
         if job.started_at is None and method in _SETS_GOING:
-            if recipe := await recipe_for(self.recipe_store, job):
+            only_labels = not (store_has_recipes or self.recipe_store.own or job.needs_recipe)
+            if not only_labels and (recipe := await recipe_for(self.recipe_store, job)):
                 bind_parameters(recipe, job.order)
         elif identity.write_limits and job.active and (execution := await self.store.execution(job.id)):
             recipe = execution[0]

@@ -90,7 +90,7 @@ class Parameter(JsonModel):
     def text(self) -> str:
         """What a query compares: 180, 180.0 and "180" are the same."""
         value = self.plain
-        if isinstance(value, float) and value.is_integer():
+        if type(value) is int or (isinstance(value, float) and value.is_integer()):
             return str(int(value))
         return value if isinstance(value, str) else json.dumps(value)
 

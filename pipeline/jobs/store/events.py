@@ -7,6 +7,8 @@ from bisect import bisect
 from collections.abc import Awaitable, Callable
 from itertools import accumulate
 
+from pydantic_core import from_json
+
 from pipeline.jobs.rules.job import JobEvent, Response
 from pipeline.jobs.rules.orders import Parameter
 from pipeline.jobs.rules.states import StoreDown
@@ -133,7 +135,7 @@ def _event(entry: tuple[str, dict[str, str]]) -> JobEvent:
     prior, new = parse_job(fields["prior"]), parse_job(fields["job"])
     job = new or prior
     assert job
-    values = sorted(map(Parameter.model_validate, json.loads(fields["values"])), key=lambda item: item.id)
+    values = sorted(map(Parameter.model_validate, from_json(fields["values"])), key=lambda item: item.id)
     response = Response(job, {item.id: item for item in values})
     time_ns = int(fields.get("time") or int(event_id.partition("-")[0]) * 10**6)
     by = fields["user"], fields["via"]

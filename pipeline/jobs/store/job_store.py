@@ -1,6 +1,7 @@
 """Jobs in Redis.
 
 - A job, its indexes and its event change in one script, and only if the job is as the caller last read it.
+- The reads of one turn of the event loop share a round trip. Its commits share another, and one sync of the disk.
 - An active job has one owner. Each claim raises the job's fencing token, and a write under an older one is refused.
 - Every method raises StoreDown if Redis does not answer.
 """
@@ -12,17 +13,21 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
+from functools import lru_cache
 from typing import Any, Literal, NamedTuple, TypeVar
+
+from pydantic_core import to_json
 
 from pipeline.config.recipe import Recipe
 from pipeline.config.sections.jobs import JobsSettings
 from pipeline.jobs.rules.job import Job, Response
-from pipeline.jobs.rules.orders import Parameter
+from pipeline.jobs.rules.orders import Order, Parameter
 from pipeline.jobs.rules.progress import Progress
 from pipeline.jobs.rules.query import Query
 from pipeline.jobs.rules.states import State, TooMuch
 from pipeline.jobs.store import scripts
 from pipeline.jobs.store.age import SharedAgeClock
+from pipeline.jobs.store.batching import MOST, Batcher
 from pipeline.jobs.store.connection import RedisConnection
 from pipeline.jobs.store.outage import Outage, OwnerHeartbeat, boot_id, outage_by_server, outage_on_this_box, uptime
 from pipeline.runtime.turns import map_in_turns
@@ -32,6 +37,7 @@ R = TypeVar("R")
 Outcome = Literal["done", "stale", "fenced", "full"]
 _PAGE = 50  # jobs in one reply, so that reading it holds the event loop only briefly
 _LARGE = 2**16  # the footprint of a record
+_REMEMBERED = 2**14  # the footprint of the largest record that is kept parsed
 _OBJECT = 600  # bytes that a parsed JSON object takes, beside its text
 _RECEIPTS_PART = 4  # receipts get a quarter of `keep_bytes`, and events the rest
 _RANK_WIDTH = 22
@@ -65,81 +71,123 @@ class JobCommit:
     reserve: tuple[str, float] | None = None  # the only owner who may claim the job, and for how many seconds
 
 
+class Found(NamedTuple):
+    """What a call needs to know of the store, as of one moment."""
+
+    job: Job | None
+    first: Job | None  # what the change that left the call's receipt made of the job
+    has_recipes: bool
+
+
+class _Plan(NamedTuple):
+    """A commit as its script takes it."""
+
+    keys: list[str]
+    steps: bytes
+    record: str
+
+
 class JobStore:
     def __init__(self, connection: RedisConnection, settings: JobsSettings) -> None:
         self.connection = connection
         self.keys = connection.keys
         self.age = SharedAgeClock(connection, settings.keep_for)
         self.receipt_bytes = settings.keep_bytes // _RECEIPTS_PART
-        self._event_bytes = settings.keep_bytes - self.receipt_bytes
-        self._keep_events = settings.keep_events
-        self._commit, self._claim, self._save, self._feed, self._receipt = (
+        self._limits = settings.keep_events, settings.keep_bytes - self.receipt_bytes, self.receipt_bytes
+        self._commit, self._claim, self._save, self._feed, self._read = (
             connection.redis.register_script(text)
-            for text in (scripts.COMMIT, scripts.CLAIM, scripts.SAVE, scripts.FEED, scripts.RECEIPT)
+            for text in (scripts.COMMIT, scripts.CLAIM, scripts.SAVE, scripts.FEED, scripts.READ)
         )
+        self._commits, self._reads = Batcher(self._commit_all), Batcher(self._read_all)
 
     async def commit(self, commit: JobCommit) -> Outcome:
-        old, new = commit.old, commit.new
-        job = new or old
+        job = commit.new or commit.old
         assert job
-        keys = [self.keys.job(job.id), self.keys.lease(job.id), self.keys.events, self.keys.event_count]
-        keys += [self.keys.event_sizes, self.keys.event_bytes, self.keys.receipts]
+        plan = self._plan(commit, job.id, await self.age.now() if job.state.finished else 0)
+        if commit.claim:  # alone, so that it is never sent after its owner has given up and gone on without Redis
+            return (await self._commit_all([plan]))[0]
+        return await self._commits.ask(plan)
+
+    def _plan(self, commit: JobCommit, job_id: str, age: int) -> _Plan:
+        old, new = commit.old, commit.new
+        keys = [self.keys.job(job_id), self.keys.lease(job_id)]
 
         def number(key: str) -> int:
             keys.append(key)
             return len(keys)
 
-        age = await self.age.now() if job.state.finished else 0
-        before, after = self._entries(old, age), self._entries(new, age)
-        record = {"job": new.model_dump_json(exclude_defaults=True), "rev": new.rev} if new else {}
-        plan = {
+        by_order = not (old and new and old.order is new.order and old.stored_at == new.stored_at)
+        before, after = self._entries(old, age, by_order), self._entries(new, age, by_order)
+        steps: dict[str, object] = {
             "cause": commit.cause,
             "by": commit.by,
-            "rev": old.rev if old else False,
-            "fence": commit.claim.fence if commit.claim else False,
-            "room": [number(commit.room[0]), commit.room[1]] if commit.room else False,
-            "receipt": number(self.keys.receipt(commit.receipt.name)) if commit.receipt else False,
-            "receipt_life": str(commit.receipt.seconds) if commit.receipt else False,
-            "reserve": [commit.reserve[0], str(int(commit.reserve[1] * 1000))] if commit.reserve else False,
+            "old_rev": old.rev if old else False,
             "remove": [(number(key), member) for key, member, _ in before - after],
             "add": [(number(key), member, str(score)) for key, member, score in after - before],
-            "fields": {**commit.fields, **record},
-            "active": bool(new and new.active),
-            "keep_events": str(self._keep_events),
-            "event_bytes": self._event_bytes,
-            "receipt_bytes": self.receipt_bytes,
-            "time": str(time.time_ns()),
         }
-        outcome: Outcome = await self.connection.change(self._commit, keys, [json.dumps(plan)])
-        return outcome
+        if new:
+            steps["new_rev"] = new.rev
+            if not new.active and (commit.fields or (old and old.active)):
+                steps["released"] = True
+        if commit.fields:
+            steps["fields"] = commit.fields
+        if commit.claim:
+            steps["fence"] = commit.claim.fence
+        if commit.room:
+            steps["room"] = number(commit.room[0]), commit.room[1]
+        if commit.receipt:
+            steps["receipt"] = number(self.keys.receipt(commit.receipt.name)), str(commit.receipt.seconds)
+        if commit.reserve:
+            steps["reserve"] = commit.reserve[0], str(int(commit.reserve[1] * 1000))
+        steps["keys"] = len(keys)
+        return _Plan(keys, to_json(steps), new.model_dump_json(exclude_defaults=True) if new else "")
 
-    def _entries(self, job: Job | None, age: int) -> set[tuple[str, str, int]]:
-        """The job's places in the indexes, as key, member and score."""
+    async def _commit_all(self, plans: list[_Plan]) -> list[Outcome]:
+        keys = [self.keys.events, self.keys.event_count, self.keys.event_sizes, self.keys.event_bytes]
+        keys.append(self.keys.receipts)
+        arguments: list[object] = [*self._limits, time.time_ns()]
+        for plan in plans:
+            keys += plan.keys
+            arguments += plan.steps, plan.record
+        outcomes: list[Outcome] = await self.connection.change(self._commit, keys, arguments)
+        return outcomes
+
+    def _entries(self, job: Job | None, age: int, by_order: bool = True) -> set[tuple[str, str, int]]:
+        """The job's places in the indexes, as key, member and score. Only `by_order`, those that its order gives it."""
         if job is None:
             return set()
-        keys, stored = self.keys, _microseconds(job.stored_at)
-        indexes = [keys.with_work_master(master.id) for master in job.order.work_master]
-        indexes += [keys.with_parameter(item.id, item.text) for item in job.order.parameters]
+        keys, job_id, stored = self.keys, job.id, _microseconds(job.stored_at)
+        since = _microseconds(job.ended_at) if job.ended_at else stored
+        entries = {(keys.in_state(job.state, station), job_id, since) for station in (None, job.station)}
+        if by_order:
+            entries.update((key, job_id, stored) for key in self._indexes_of(job.order))
         if not job.state.finished:
-            indexes.append(keys.unfinished(job.station))
+            entries.add((keys.unfinished(job.station), job_id, stored))
         if job.active:
-            indexes += [keys.active(job.station), keys.active(_ANY_STATION)]
-        entries = {(key, job.id, stored) for key in indexes}
-        since = _microseconds(job.ended_at or job.stored_at)
-        entries |= {(keys.in_state(job.state, station), job.id, since) for station in (None, job.station)}
+            entries.update((keys.active(station), job_id, stored) for station in (job.station, _ANY_STATION))
+        elif job.ended_at:
+            entries.add((keys.finished, job_id, age))
         if job.state is State.AllowedToStart:  # equal scores sort as text: by priority, then by age
-            entries.add((keys.queue(job.station), f"{32767 - (job.order.priority or 0):05}{stored:017}{job.id}", 0))
-        if job.ended_at and not job.active:
-            entries.add((keys.finished, job.id, age))
+            entries.add((keys.queue(job.station), f"{32767 - (job.order.priority or 0):05}{stored:017}{job_id}", 0))
         return entries
 
-    async def get(self, job_id: str) -> Job | None:
-        async with self.connection.use() as redis:
-            return parse_job(await redis.hget(self.keys.job(job_id), "job"))
+    def _indexes_of(self, order: Order) -> list[str]:
+        indexes = [self.keys.with_work_master(master.id) for master in order.work_master]
+        return indexes + [self.keys.with_parameter(item.id, item.text) for item in order.parameters]
 
-    async def receipt(self, name: str) -> Job | None:
+    async def get(self, job_id: str) -> Job | None:
+        return (await self.read(job_id)).job
+
+    async def read(self, job_id: str, receipt: Receipt | None = None) -> Found:
+        receipt_key = self.keys.receipt(receipt.name) if receipt else ""
+        job, first, has_recipes = await self._reads.ask((self.keys.job(job_id), receipt_key))
+        return Found(parse_job(job), parse_job(first), has_recipes)
+
+    async def _read_all(self, wanted: list[tuple[str, str]]) -> list[tuple[str | None, str | None, bool]]:
+        jobs, receipts = zip(*wanted, strict=True)
         async with self.connection.use():
-            return parse_job(await self._receipt([self.keys.receipts, self.keys.receipt(name)]))
+            has_recipes, *records = await self._read([self.keys.receipts, self.keys.recipes, *jobs], receipts)
+        return [(job, first, bool(has_recipes)) for job, first in records]
 
     async def responses(self, job_ids: list[str], most: float = math.inf) -> list[Response]:
         """Raises TooMuch if they would take more than `most` bytes, as does `find`."""
@@ -266,11 +314,19 @@ def footprint(record: str) -> int:
 
 
 def footprint_of_hash(fields: Mapping[str, str]) -> int:
-    return sum(map(footprint, fields.values()))
+    return footprint("".join(fields.values()))
 
 
 def parse_job(text: str | None) -> Job | None:
-    return Job.model_validate_json(text) if text else None
+    """A record comes three times in a row: in its event, when the next call reads it, and in that call's event."""
+    if not text:
+        return None
+    return _remembered(text) if footprint(text) <= _REMEMBERED else Job.model_validate_json(text)
+
+
+@lru_cache(2 * MOST)
+def _remembered(text: str) -> Job:
+    return Job.model_validate_json(text)
 
 
 def value_fields(values: Mapping[str, Any]) -> dict[str, str]:

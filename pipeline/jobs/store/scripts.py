@@ -34,49 +34,71 @@ local function keep_receipt(ledger, key, text, seconds, most_bytes)
 end
 """
 
-# KEYS: job, lease, events, event count, event sizes, event bytes, receipts, then the keys that the plan names by
-# number. ARGV: the plan as JSON.
+# Makes several commits in their order, and returns the outcome of each.
+# KEYS: events, event count, event sizes, event bytes, receipts; then for each commit its job, its lease, and the keys
+# that its plan names by number. ARGV: how many events to keep, the bytes for events and for receipts, the time; then
+# for each commit its plan as JSON, and the new record or ''.
 COMMIT = f"""{_STAMP}{RECEIPT_FUNCTIONS}
-local plan = cjson.decode(ARGV[1])
-local rev, fence, prior = unpack(redis.call('HMGET', KEYS[1], 'rev', 'fence', 'job'))
-if plan.fence and plan.fence ~= fence then return 'fenced' end
-if plan.receipt and receipt(KEYS[7], KEYS[plan.receipt]) then return 'stale' end
-if plan.rev ~= rev then return 'stale' end
-if plan.room and redis.call('ZCARD', KEYS[plan.room[1]]) >= plan.room[2] then return 'full' end
+local keep_events, event_bytes, receipt_bytes, time = ARGV[1], tonumber(ARGV[2]), ARGV[3], ARGV[4]
+local sizes, added = {{}}, 0
 
-for _, entry in ipairs(plan.remove) do redis.call('ZREM', KEYS[entry[1]], entry[2]) end
-for _, entry in ipairs(plan.add) do redis.call('ZADD', KEYS[entry[1]], entry[3], entry[2]) end
-for name, value in pairs(plan.fields) do redis.call('HSET', KEYS[1], name, value) end
-if plan.fields.heartbeat then stamp(KEYS[1]) end
-if plan.reserve then redis.call('SET', KEYS[2], plan.reserve[1], 'PX', plan.reserve[2]) end
+local function commit(plan, after, at)
+    local job, lease = KEYS[at + 1], KEYS[at + 2]
+    local rev, fence, prior = unpack(redis.call('HMGET', job, 'rev', 'fence', 'job'))
+    if plan.fence and plan.fence ~= fence then return 'fenced' end
+    if plan.receipt and receipt(KEYS[5], KEYS[at + plan.receipt[1]]) then return 'stale' end
+    if plan.old_rev ~= rev then return 'stale' end
+    if plan.room and redis.call('ZCARD', KEYS[at + plan.room[1]]) >= plan.room[2] then return 'full' end
 
-local values, fields = {{}}, redis.call('HGETALL', KEYS[1])
-for i = 1, #fields, 2 do
-    if string.sub(fields[i], 1, 6) == 'value:' then values[#values + 1] = fields[i + 1] end
-end
-if not plan.fields.job then
-    redis.call('DEL', KEYS[1], KEYS[2])
-elseif not plan.active then
-    redis.call('HDEL', KEYS[1], 'fence', 'recipe', 'progress', 'heartbeat', 'heartbeat_at')
-    redis.call('DEL', KEYS[2])
-end
-if plan.receipt then
-    keep_receipt(KEYS[7], KEYS[plan.receipt], plan.fields.job or prior, plan.receipt_life, plan.receipt_bytes)
+    for _, entry in ipairs(plan.remove) do redis.call('ZREM', KEYS[at + entry[1]], entry[2]) end
+    for _, entry in ipairs(plan.add) do redis.call('ZADD', KEYS[at + entry[1]], entry[3], entry[2]) end
+    if plan.new_rev then redis.call('HSET', job, 'job', after, 'rev', plan.new_rev) end
+    if plan.fields then
+        for name, value in pairs(plan.fields) do redis.call('HSET', job, name, value) end
+        if plan.fields.heartbeat then stamp(job) end
+    end
+    if plan.reserve then redis.call('SET', lease, plan.reserve[1], 'PX', plan.reserve[2]) end
+
+    local values = {{}}
+    for _, name in ipairs(redis.call('HKEYS', job)) do
+        if string.sub(name, 1, 6) == 'value:' then values[#values + 1] = redis.call('HGET', job, name) end
+    end
+    if not plan.new_rev then
+        redis.call('DEL', job, lease)
+    elseif plan.released then
+        redis.call('HDEL', job, 'fence', 'recipe', 'progress', 'heartbeat', 'heartbeat_at')
+        redis.call('DEL', lease)
+    end
+    if plan.receipt then
+        local text = plan.new_rev and after or prior
+        keep_receipt(KEYS[5], KEYS[at + plan.receipt[1]], text, plan.receipt[2], receipt_bytes)
+    end
+
+    local before, recorded = prior or '', '[' .. table.concat(values, ',') .. ']'
+    redis.call('XADD', KEYS[1], 'MAXLEN', '~', keep_events, '*', 'number', redis.call('INCR', KEYS[2]),
+        'cause', plan.cause, 'user', plan.by[1], 'via', plan.by[2], 'prior', before, 'job', after, 'values', recorded,
+        'time', time)
+    sizes[#sizes + 1] = weight(#before + #after + #recorded)
+    added = added + sizes[#sizes]
+    return 'done'
 end
 
-local before, after, recorded = prior or '', plan.fields.job or '', '[' .. table.concat(values, ',') .. ']'
-redis.call('XADD', KEYS[3], 'MAXLEN', '~', plan.keep_events, '*', 'number', redis.call('INCR', KEYS[4]),
-    'cause', plan.cause, 'user', plan.by[1], 'via', plan.by[2], 'prior', before, 'job', after, 'values', recorded,
-    'time', plan.time)
-local size = weight(#before + #after + #recorded)
-local count, held = redis.call('RPUSH', KEYS[5], size), tonumber(redis.call('GET', KEYS[6]) or 0) + size
-local too_large = held > plan.event_bytes
-while count > 1 and (held > plan.event_bytes or count > tonumber(plan.keep_events)) do
-    count, held = count - 1, held - redis.call('LPOP', KEYS[5])
+local outcomes, at = {{}}, 5
+for i = 5, #ARGV, 2 do
+    local plan = cjson.decode(ARGV[i])
+    outcomes[#outcomes + 1] = commit(plan, ARGV[i + 1], at)
+    at = at + plan.keys
 end
-redis.call('SET', KEYS[6], held)
-if too_large then redis.call('XTRIM', KEYS[3], 'MAXLEN', count) end
-return 'done'
+if added == 0 then return outcomes end
+
+local count, held = redis.call('RPUSH', KEYS[3], unpack(sizes)), tonumber(redis.call('GET', KEYS[4]) or 0) + added
+local too_large = held > event_bytes
+while count > 1 and (held > event_bytes or count > tonumber(keep_events)) do
+    count, held = count - 1, held - redis.call('LPOP', KEYS[3])
+end
+redis.call('SET', KEYS[4], held)
+if too_large then redis.call('XTRIM', KEYS[1], 'MAXLEN', count) end
+return outcomes
 """
 
 # KEYS: job, lease, fence count, the station's active jobs. ARGV: job id, owner, milliseconds, and 1 if the job
@@ -104,8 +126,15 @@ stamp(KEYS[1])
 return 'done'
 """
 
-# KEYS: receipts, the receipt.
-RECEIPT = f"{RECEIPT_FUNCTIONS}return receipt(KEYS[1], KEYS[2])"
+# KEYS: receipts, recipes, then jobs. ARGV: for each job, the key of a receipt or ''.
+# Returns whether there are recipes, then each job's record and receipt.
+READ = f"""{RECEIPT_FUNCTIONS}
+local found = {{redis.call('EXISTS', KEYS[2])}}
+for i, key in ipairs(ARGV) do
+    found[i + 1] = {{redis.call('HGET', KEYS[i + 2], 'job'), key ~= '' and receipt(KEYS[1], key)}}
+end
+return found
+"""
 
 # KEYS: recipes. ARGV: id, JSON.
 PUT_RECIPE = "redis.call('HSET', KEYS[1], ARGV[1], ARGV[2])"
