@@ -9,6 +9,7 @@ from pydantic import Field
 
 from pipeline.config.document import Map, locate, section
 from pipeline.config.expression_text import ExpressionText
+from pipeline.config.memo import Memo, NotedTags
 from pipeline.config.names import Names
 from pipeline.config.report import DeviceMistakes, Line, shown
 from pipeline.config.sections.alarms import AlarmSettings
@@ -20,7 +21,7 @@ from pipeline.config.sections.schedules import reset_mistakes
 from pipeline.config.tag_keys import name_fault
 from pipeline.config.validation import Validator, mistakes_below
 from pipeline.expressions.scope import scoped, scoped_message
-from pipeline.model.settings import Settings
+from pipeline.model.settings import Mistake, Settings
 from pipeline.model.tag import Tag, TagSpec
 
 S = TypeVar("S", bound=Settings)
@@ -48,12 +49,14 @@ class _Entry:
     name: str
     owner: str
     node: object
+    digest: bytes
     line: Line
     settings: CalculatedSettings | MemorySettings | LinkSettings | AlarmSettings | None  # None if it is wrong
 
 
 class DeviceLogic:
-    def __init__(self, validator: Validator, names: Names) -> None:
+    def __init__(self, validator: Validator, names: Names, memo: Memo) -> None:
+        self._memo = memo
         self._validator, self._report, self._names = validator, validator.report, names
         self._written: dict[tuple[str, str], dict[str, _Entry]] = {}  # by owner and kind
         self._entries: dict[str, list[_Entry]] = {}  # by device
@@ -93,10 +96,9 @@ class DeviceLogic:
 
     def merged(self, settings: GatewaySettings) -> GatewaySettings:
         """Once every tag has its name: checks the entries, and adds them to the gateway's own under full names."""
-        mistakes, tags = DeviceMistakes(), self._names.tags
+        mistakes = DeviceMistakes()
         sections: dict[str, dict[str, Any]] = {kind: dict(getattr(settings, kind)) for kind in _EXAMPLES}
         for device, entries in self._entries.items():
-            seen = _Seen(device, tags)
             for entry in entries:
                 if entry.settings is None:
                     continue
@@ -105,16 +107,27 @@ class DeviceLogic:
                 if entry.kind in ("alarms", "links") and name in sections[entry.kind]:
                     message = f"{title}: there is another {entry.kind[:-1]} of this full name"
                     mistakes.add(entry.owner, device, entry.line, message)
-                # Checked with bare names, so that a template's mistake reads the same for each of its devices.
-                found = list(mistakes_below(_with_device_name(entry.settings, device, tags), seen))
+                in_full, found = self._checked(device, entry, entry.settings)
                 if isinstance(entry.settings, CalculatedSettings):
                     found += reset_mistakes(entry.settings, settings.schedules)
                 for keys, message in found:
                     where = ".".join([title, *map(str, keys)])
                     mistakes.add(entry.owner, device, locate(entry.node, keys, entry.line), f"{where}: {message}")
-                sections[entry.kind].setdefault(name, _scoped(entry.settings, device, tags))
+                sections[entry.kind].setdefault(name, in_full)
         mistakes.tell(self._report)
         return settings.model_copy(update=sections)
+
+    def _checked(self, device: str, entry: _Entry, settings: Settings) -> tuple[Settings, list[Mistake]]:
+        """With full names."""
+        key = self._memo.key(device, entry.digest)
+        if known := self._memo.still_right(key):
+            return known.settings, []
+        tags = NotedTags(self._names.tags)
+        # Checked with bare names, so that a template's mistake reads the same for each of its devices.
+        found = list(mistakes_below(_with_device_name(settings, device, tags), _Seen(device, tags)))
+        in_full = _scoped(settings, device, tags)
+        self._memo.put(key, tags.checked(in_full))
+        return in_full, found
 
     def _inherited(self, owner: str, template: Map, kind: str) -> dict[str, _Entry]:
         if (owner, kind) not in self._written:
@@ -129,7 +142,8 @@ class DeviceLogic:
         outer, inner = Map(line), Map(line)
         outer[kind], inner[name] = inner, node
         found = self._validator.validate(_Sections, outer, line, (owner,))
-        return _Entry(kind, name, owner, node, line, getattr(found, kind).get(name) if found else None)
+        settings = getattr(found, kind).get(name) if found else None
+        return _Entry(kind, name, owner, node, self._memo.key(kind, node), line, settings)
 
 
 def _as_link(node: object) -> Map:

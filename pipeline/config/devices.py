@@ -1,24 +1,26 @@
 """Compiles `devices` and `templates`."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 from pipeline.config.amendments import read_amendments
 from pipeline.config.device_logic import DeviceLogic
-from pipeline.config.document import Map, Seq, section
+from pipeline.config.document import Map, section
 from pipeline.config.doubts import twins
-from pipeline.config.files import read_bytes
+from pipeline.config.memo import Memo
 from pipeline.config.names import Names
 from pipeline.config.report import DeviceMistakes, Line, shown, suggest
-from pipeline.config.tag_csv import read_tag_csv
 from pipeline.config.tag_keys import name_fault, parse_flag
-from pipeline.config.tag_list import Amender, SpecPool, TagList
+from pipeline.config.tag_list import Amender, SpecPool
+from pipeline.config.tag_sources import TagSources
 from pipeline.config.validation import Validator
 from pipeline.model.amendments import Amendments
 from pipeline.model.device import MAX_DEVICES, Device
 from pipeline.model.driver import Driver, driver_names, load_driver
+from pipeline.model.packed_tags import joined, names_of
 from pipeline.model.tag import Tag, TagSpec
 
 # The keys that the loader takes for itself. The others go to the driver's settings.
@@ -42,17 +44,18 @@ _PLACEHOLDER = re.compile(r"\{([^{}]*)\}")
 
 
 class DeviceCompiler:
-    def __init__(self, validator: Validator, names: Names) -> None:
+    def __init__(self, validator: Validator, names: Names, memo: Memo | None = None) -> None:
+        memo = memo or Memo(is_on=False)
         self._validator = validator
         self._report = validator.report
         self._names = names
         self._driver_names = driver_names()
         self._pools: dict[str, SpecPool] = {}
-        self._lists: dict[tuple[str, object], TagList] = {}  # like machines share them
+        self._sources = TagSources(self._report, validator.directory, memo)
         self._owners: dict[str, Device] = {}  # by endpoint
         self._inherited: dict[tuple[str, str], Amendments] = {}  # by driver and template
         self._mistakes = DeviceMistakes()
-        self.logic = DeviceLogic(validator, names)
+        self.logic = DeviceLogic(validator, names, memo)
 
     def compile_all(self, root: Map, only: str | None = None) -> dict[str, Device]:
         templates = section(root, "templates", self._report, "press: {driver: modbus}")
@@ -70,7 +73,7 @@ class DeviceCompiler:
             template = self._template(own, templates)
             if template is not None and (device := self.compile(name, nodes.line_of(name), own, template)):
                 devices[name] = device
-        if not all(tags.is_whole for tags in self._lists.values()):
+        if not self._sources.are_whole:
             self._report.finish()  # or all that refers to the tags of that file would be reported too
         self._mistakes.tell(self._report)
         for name, message in twins(devices.values()):
@@ -95,22 +98,23 @@ class DeviceCompiler:
         template_name = self._text(own, "template")
         amendments = self._amendments(name, own, template_name, template, driver_name)
         amender = Amender(self._pools[driver_name], settings, amendments, self._report)
-        tags: list[Tag] = []
-        for source, scope in ((template, name), (own, "")):
-            for tag_list in self._tag_lists(source, driver_name):
-                tags += self._names.add_tags(f"{name}.", tag_list.completed(settings, amender), tag_list.report, scope)
+        parts = [
+            self._names.add_tags(name, listed, report, is_inherited=source is template)
+            for source in (template, own)
+            for listed, report in self._sources.lists(source, driver_name, self._pools[driver_name], amender)
+        ]
         calculated = self.logic.add(name, own, template, template_name)
         if settings is None:
             return None
         # A tag that the user lists takes the place of the preset's tag of that name.
         presets = (tag for tag in driver.preset_tags(settings) if f"{name}.{tag.name}" not in self._names.tags)
-        tags += [
-            tag for tag in amender.found(presets) if self._names.add_tag(f"{name}.{tag.name}", tag, self._report, line)
-        ]
+        found = amender.found(presets)
+        parts.append([tag for tag in found if self._names.add_tag(f"{name}.{tag.name}", tag, self._report, line)])
+        tags = joined(parts)
         self._mistakes.count(f"templates.{template_name}", name)
         if not settings.discovers:
             self._check_amended(name, amender, tags)
-        self._add_aliases(name, own, template, tags + calculated)
+        self._add_aliases(name, own, template, (tags, calculated))
         device = Device(name, driver_name, self._worker(node) or driver_name, settings, tags)
         if settings.discovers and amendments:
             device = replace(device, amendments=amendments)
@@ -172,29 +176,6 @@ class DeviceCompiler:
             self._report.add(node.line_of("worker"), "a worker's name has up to 32 letters, digits, '.', '-' and '_'")
         return worker
 
-    def _tag_lists(self, node: Map, driver: str) -> Iterator[TagList]:
-        if inline := section(node, "tags", self._report, "temp: {address: hr0, type: int16}"):
-            if (driver, id(inline)) not in self._lists:
-                self._lists[driver, id(inline)] = tags = TagList(self._pools[driver], self._report)
-                tags.add_inline(inline)
-            yield self._lists[driver, id(inline)]
-        files = node.get("tags_file")
-        for file in files if isinstance(files, Seq) else [files] if files else []:
-            if not isinstance(file, str):
-                self._report.add(node.line_of("tags_file"), "tags_file needs the path of a CSV file, or a list of them")
-                continue
-            path = self._validator.directory / file
-            if (driver, path) not in self._lists:
-                self._lists[driver, path] = tags = TagList(self._pools[driver], self._report.about(path))
-                try:
-                    data = read_bytes(path)
-                except ValueError as error:
-                    self._report.add(node.line_of("tags_file"), f"tags_file: {error}")
-                    tags.is_whole = False
-                else:
-                    read_tag_csv(data, tags)
-            yield self._lists[driver, path]
-
     def _amendments(self, name: str, own: Map, template_name: str, template: Map, driver: str) -> Amendments:
         type_names = self._pools[driver].driver.type_names
         if (driver, template_name) not in self._inherited:
@@ -206,18 +187,18 @@ class DeviceCompiler:
             Amendments(inherited.defaults + given.defaults, inherited.changes + given.changes) if given else inherited
         )
 
-    def _check_amended(self, device: str, amender: Amender, tags: list[Tag]) -> None:
+    def _check_amended(self, device: str, amender: Amender, tags: Sequence[Tag]) -> None:
         for count, (pattern, _, _, line, owner, is_wild) in enumerate(amender.unused()):
             if is_wild:
                 message = f"the pattern {shown(pattern)} matches no tag; correct or remove it"
             else:
-                hint = suggest(pattern, (tag.name for tag in tags if count < _MAX_SUGGESTIONS), "add it")
+                hint = suggest(pattern, (tag.name for tag in (tags if count < _MAX_SUGGESTIONS else ())), "add it")
                 message = f"tag {shown(pattern)}: the address is missing, and there is no such tag to amend{hint}"
                 if f"{device}.{pattern}" not in self._names.tags:  # so that what refers to it is not reported too
                     self._names.add_tag(f"{device}.{pattern}", Tag(pattern, "", TagSpec()), self._report, line)
             self._mistakes.add(owner, device, line, message)
 
-    def _add_aliases(self, device: str, own: Map, template: Map, tags: list[Tag]) -> None:
+    def _add_aliases(self, device: str, own: Map, template: Map, lists: Iterable[Sequence[Tag]]) -> None:
         node = own if "alias" in own else template
         pattern, line = self._text(node, "alias"), node.line_of("alias")
         if not pattern:
@@ -233,8 +214,8 @@ class DeviceCompiler:
             self._report.add(line, "alias: the pattern needs {tag}, as in plant/{device}/{tag}")
         else:
             parts = [_PLACEHOLDER.sub(lambda match: values[match[1]], part) for part in pattern.split("{tag}")]
-            for tag in tags:
-                self._names.add_alias(tag.name.join(parts), f"{device}.{tag.name}", self._report, line)
+            for name in chain.from_iterable(map(names_of, lists)):
+                self._names.add_alias(name.join(parts), f"{device}.{name}", self._report, line, is_tag=True)
 
     def _claim_endpoint(self, device: Device, driver: Driver[Any], line: Line) -> None:
         endpoint = driver.endpoint(device.settings)

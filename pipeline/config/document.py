@@ -16,6 +16,7 @@ from pipeline.config.report import Line, Report, shown
 
 MAX_DEPTH = 32
 MAX_NODES = 16_000_000  # keys and values, with YAML aliases counted as what they stand for
+_LONG_TEXT = 64  # so many characters behind a YAML alias count as one value more
 
 _NULLS = frozenset({"", "~", "null", "Null", "NULL"})
 _PASTED_SPACE = re.compile(r"(^ *|:)\xa0")
@@ -104,6 +105,7 @@ class _Builder:
         self._report = report
         self._anchors: dict[str, tuple[object, int]] = {}  # the node and its size
         self._nodes = 0
+        self._closing: Any = None  # the event that ended the last mapping or list
 
     def document(self) -> object:
         root = None
@@ -138,7 +140,8 @@ class _Builder:
         else:
             node = None if event.implicit[0] and event.value in _NULLS else event.value
         if event.anchor:
-            self._anchors[event.anchor] = node, self._nodes - before
+            end = (event if kind is ScalarEvent else self._closing).end_mark.index
+            self._anchors[event.anchor] = node, self._nodes - before + (end - event.start_mark.index) // _LONG_TEXT
         return node
 
     def _count(self, nodes: int, line: int) -> None:
@@ -151,6 +154,7 @@ class _Builder:
         while type(event := self._next()) is not yaml.SequenceEndEvent:
             items.append(self._node(event, depth))
             items.lines.append(event.start_mark.line + 1)
+        self._closing = event
         return items
 
     def _mapping(self, start: int, depth: int) -> Map:
@@ -172,6 +176,7 @@ class _Builder:
             node[key] = value
             if line != start:
                 node.lines[key] = line
+        self._closing = named
         self._count(2 * len(node), start)
         return self._merged(node) if "<<" in node else node
 

@@ -9,17 +9,18 @@ from pipeline.config.document import Map, parse, section
 from pipeline.config.environment import with_overrides
 from pipeline.config.files import decode, read_bytes
 from pipeline.config.links import check_links
+from pipeline.config.memo import Memo
 from pipeline.config.names import Names
 from pipeline.config.outputs import check_clients, check_patterns, compile_outputs
 from pipeline.config.own_tags import add_own_tags, own_tags
 from pipeline.config.plan import Plan
 from pipeline.config.report import ConfigError, Problem, Report, shown, suggest
+from pipeline.config.rules import Rules
 from pipeline.config.sections.calculated import calculated_tags, cycle_mistakes
 from pipeline.config.sections.gateway import COMPILED_KEYS, GatewaySettings
 from pipeline.config.state_dirs import default_name, default_state_dir
 from pipeline.config.tag_keys import name_fault
 from pipeline.config.validation import Validator
-from pipeline.expressions import parsing_once
 from pipeline.model.device import Device
 from pipeline.model.errors import UserError
 from pipeline.model.tag import Tag, TagSpec
@@ -42,18 +43,21 @@ def load_aliases(path: Path) -> tuple[GatewaySettings, dict[str, str]]:
     return settings, {alias: target for alias, target in aliases.items() if isinstance(target, str)}
 
 
-def load_plan(path: Path, state_dir: Path | None = None, needs_secrets: bool = True) -> Plan:
+def load_plan(path: Path, state_dir: Path | None = None, needs_secrets: bool = True, memo: Memo | None = None) -> Plan:
     """The plan is not yet placed. `state_dir` is that of a running gateway, which a reload cannot move.
 
     A command that only looks up tags does without secrets, which may be within the service's reach alone.
+    A `memo` makes it quicker, and changes neither the plan nor the mistakes.
     """
-    report, names = Report(path), Names()
+    report, names, memo = Report(path), Names(), memo or Memo(is_on=False)
     validator = Validator(report, path.absolute().parent, needs_secrets)
-    with paused_collector(), parsing_once():
+    with paused_collector(), memo.compiling(names.tags):
         root = _read(path, report)
-        settings = _settings(root, path, validator)
+        rules = Rules(root, memo)
+        settings = _settings(rules.without_known(), path, validator)
+        settings = settings and rules.with_known(settings)
         validator = replace(validator, state_dir=state_dir or (settings.state_dir if settings else None))
-        compiler = DeviceCompiler(validator, names)
+        compiler = DeviceCompiler(validator, names, memo)
         devices = compiler.compile_all(root)
         _add_calculated(root, settings, names, report)
         add_own_tags(root, settings, names, report)
@@ -62,18 +66,19 @@ def load_plan(path: Path, state_dir: Path | None = None, needs_secrets: bool = T
         if settings:
             settings = settings.model_copy(update={"outputs": outputs})
             settings = _with_wrong_schedules(settings, root)
-            validator.cross_check(settings, names.tags, root)
+            memo.compare(names.tags)
+            validator.cross_check(settings, names.tags, root, passed=rules.right_ones(settings, names.tags))
             settings = compiler.logic.merged(settings)
             check_patterns(settings, names.tags, devices.values(), root, report)
             check_clients(settings, root, report)
             for keys, message in cycle_mistakes(settings.calculated, names.aliases):
                 report.add(names.line_of(str(keys[0])), message)
             check_links(settings, names, devices, report)
-    _explain_mirrored(report, devices)
-    report.finish()
-    assert settings
+        _explain_mirrored(report, devices)
+        report.finish()
+        assert settings
+        calculated, own = calculated_tags(settings.calculated), own_tags(settings, names.aliases)
     warnings = [str(warning) for warning in report.warnings]
-    calculated, own = calculated_tags(settings.calculated), own_tags(settings, names.aliases)
     return Plan(path.absolute(), settings, devices, names.aliases, calculated, own, warnings=warnings)
 
 

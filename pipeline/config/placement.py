@@ -15,7 +15,7 @@ import numpy as np
 from pipeline.config.plan import Plan
 from pipeline.model.device import DIAGNOSTIC_TAGS, MAX_DEVICE_INDEX, Device
 from pipeline.model.errors import UserError
-from pipeline.model.packed_tags import PackedTags
+from pipeline.model.packed_tags import PackedTags, packed
 from pipeline.model.tag import Tag, TagSpec
 from pipeline.model.types import Slots
 
@@ -24,13 +24,12 @@ _ENGINE_KEYS = {"poll", "write_timeout"}  # the link does not depend on these
 
 def pack(plan: Plan) -> Plan:
     """With the tags in the form that a running gateway keeps."""
-    devices, alike = dict(plan.devices), {}
+    devices = dict(plan.devices)
+    alike: dict[PackedTags, PackedTags] = {}  # like machines share their tags
     for name, device in devices.items():
-        if not isinstance(device.tags, PackedTags):
-            # Like machines have the very same tags, and share the packed ones too.
-            if (key := tuple(map(id, device.tags))) not in alike:
-                alike[key] = PackedTags(device.tags)
-            devices[name] = replace(device, tags=alike[key])
+        tags = packed(device.tags)
+        if (tags := alike.setdefault(tags, tags)) is not device.tags:
+            devices[name] = replace(device, tags=tags)
     return replace(plan, devices=devices)
 
 

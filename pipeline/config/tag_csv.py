@@ -9,7 +9,7 @@ from typing import TextIO
 
 from pipeline.config.files import decode
 from pipeline.config.hints import slip_for
-from pipeline.config.report import Report, shown
+from pipeline.config.report import shown
 from pipeline.config.table import NOT_CSV, Table, find_table
 from pipeline.config.tag_keys import TAG_KEYS
 from pipeline.config.tag_list import TagList
@@ -49,7 +49,7 @@ def read_tag_csv(data: bytes, tags: TagList) -> None:
     if table is None:
         cure = "the first row names the columns, as in `name,address,type`; `ringway import` converts vendors' exports"
         report.add(1, f"no header found: {cure}")
-    elif columns := _columns(table, report):
+    elif columns := _columns(table, tags):
         known = len(report.problems)
         _read_rows(table, columns, tags)
         tags.is_whole = not any(it.message.startswith(NOT_CSV) for it in islice(report.problems, known, None))
@@ -59,7 +59,8 @@ def _is_header(cells: list[str]) -> bool:
     return len({cell.lower() for cell in cells}.intersection(_COLUMNS)) >= 2
 
 
-def _columns(table: Table, report: Report) -> dict[str, int]:
+def _columns(table: Table, tags: TagList) -> dict[str, int]:
+    report = tags.report
     columns: dict[str, int] = {}
     keys, ignored = [title.lower() for title in table.header], []
     for index, (title, key) in enumerate(zip(table.header, keys, strict=True)):
@@ -73,7 +74,7 @@ def _columns(table: Table, report: Report) -> dict[str, int]:
             else:
                 ignored.append(shown(title))
     if ignored:
-        report.warn(table.line, f"columns that are no tag keys are ignored: {', '.join(ignored[:20])}")
+        tags.warnings.append((table.line, f"columns that are no tag keys are ignored: {', '.join(ignored[:20])}"))
     missing = [key for key in ("name", "address") if key not in columns]
     for key in missing:
         report.add(table.line, f"the column {key!r} is missing; add it")

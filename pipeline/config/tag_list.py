@@ -1,6 +1,6 @@
 """Tags as one file lists them, and then as a driver completes them for one device."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import fields
 from typing import Any, NamedTuple, TypeAlias
 
@@ -8,6 +8,7 @@ from pipeline.config.document import Map
 from pipeline.config.report import Line, Report, shown
 from pipeline.config.tag_keys import Fault, contradictions, name_fault, parse_fields
 from pipeline.model.amendments import NOT_NUMBERS, Amendment, Amendments
+from pipeline.model.device import DIAGNOSTIC_TAGS
 from pipeline.model.driver import Driver
 from pipeline.model.settings import DeviceSettings
 from pipeline.model.tag import NEVER, Tag, TagSpec
@@ -24,6 +25,16 @@ class Written(NamedTuple):
     spec: TagSpec
     given: frozenset[str]
     faults: list[Fault]  # of single keys. Whether they agree shows only once they are amended.
+
+
+class Listed(NamedTuple):
+    """The tags of one list, as they are for a device."""
+
+    tags: Sequence[Tag]
+    lines: Sequence[Line]
+    has_clashes: bool  # whether a name is there twice, or is that of a diagnostic tag
+    used: frozenset[int]  # which of the amendments have matched
+    warnings: list[tuple[Line, str]]
 
 
 class SpecPool:
@@ -83,7 +94,7 @@ class TagList:
         self._given: list[frozenset[str]] = []
         self._nodes = Map()  # where tags come from YAML, to find the line of a key
         self._untyped: set[int] = set()  # rows that the driver could only misjudge
-        self._last: tuple[object, list[tuple[Tag, Line]]] = None, []  # for the next device, by its `Amender.basis`
+        self.warnings: list[tuple[Line, str]] = []
 
     def add(self, name: str, address: str, description: str, pairs: Pairs, line: Line, decimal_mark: str = ".") -> None:
         if len(self._tags) >= MAX_TAGS:
@@ -110,23 +121,21 @@ class TagList:
                 address, description = texts.pop("address", "").strip(), texts.pop("description", "")
                 self.add(name, address, description, tuple(texts.items()), nodes.line_of(name))
 
-    def completed(self, settings: DeviceSettings | None, amender: "Amender | None" = None) -> list[tuple[Tag, Line]]:
-        """`settings` is None if they are wrong. Addresses are then judged by the defaults, as far as those go."""
-        amender = amender or Amender(self._pool, settings, Amendments(), self.report)
-        if amender.basis is None or amender.basis != self._last[0]:
-            self._last = amender.basis, list(self._complete(amender))
-        return self._last[1]
-
-    def _complete(self, amender: "Amender") -> Iterator[tuple[Tag, Line]]:
-        for row, (tag, given, line) in enumerate(zip(self._tags, self._given, self._lines, strict=True)):
+    def completed(self, amender: "Amender") -> Listed:
+        tags, complete = [], amender.completed
+        used_before, amender.used = amender.used, set()
+        for row, (tag, given) in enumerate(zip(self._tags, self._given, strict=True)):
             if row in self._untyped:
                 amender.matching(tag.name)
-                yield tag, line
+                tags.append(tag)
                 continue
-            checked, faults = amender.completed(tag, given)
+            checked, faults = complete(tag, given)
             if faults:
-                self._complain(tag.name, line, faults)
-            yield checked, line
+                self._complain(tag.name, self._lines[row], faults)
+            tags.append(checked)
+        used, amender.used = frozenset(amender.used), amender.used | used_before
+        names = {tag.name for tag in (*tags, *DIAGNOSTIC_TAGS)}
+        return Listed(tags, self._lines, len(names) < len(tags) + len(DIAGNOSTIC_TAGS), used, self.warnings)
 
     def _complain(self, name: str, line: Line, faults: list[Fault]) -> None:
         for key, message in faults:
@@ -136,27 +145,38 @@ class TagList:
 
 
 class Amender:
-    """Completes the tags of one device. What defaults and amendments get wrong is told once, at their lines."""
+    """Completes the tags of one device. What defaults and amendments get wrong is told once, at their lines.
+
+    `settings` is None if they are wrong. Addresses are then judged by the defaults, as far as those go.
+    """
 
     def __init__(self, pool: SpecPool, settings: DeviceSettings | None, amendments: Amendments, report: Report) -> None:
         self._pool, self._amendments, self._report = pool, amendments, report
         self._amends = bool(amendments)
         self._settings = settings
         self._judged_by = settings or pool.driver.settings.model_construct()
+        self._judged_keys: dict[str, object] | None = None
         if settings and (keys := settings.judge_tags_by) is not None:
-            self._judged_by = settings.model_construct(**{key: getattr(settings, key) for key in keys})
-        # Devices with an equal basis get equal tags. Amendments of single tags must be seen to match on each.
-        self.basis = (self._judged_by, amendments.defaults) if settings and not amendments.changes else None
+            self._judged_keys = {key: getattr(settings, key) for key in keys}
+            self._judged_by = settings.model_construct(None, **self._judged_keys)
         self._specs: dict[object, TagSpec] = {}
-        self._used: set[int] = set()
+        self.used: set[int] = set()
         self._blamed: set[int] = set()
 
+    def basis(self, with_lines: bool) -> str:
+        """Devices with an equal basis get equal tags from a list. Empty if that cannot be told."""
+        if self._judged_keys is None:
+            return ""
+        amendments = (*self._amendments.defaults, *self._amendments.changes)
+        said = amendments if with_lines else [(one.pattern, one.fields, one.description) for one in amendments]
+        return repr((self._judged_keys, len(self._amendments.defaults), said))
+
     def unused(self) -> list[Amendment]:
-        return [change for at, change in enumerate(self._amendments.changes) if at not in self._used]
+        return [change for at, change in enumerate(self._amendments.changes) if at not in self.used]
 
     def matching(self, name: str) -> tuple[int, ...]:
         found = self._amendments.matching(name) if self._amendments.changes else ()
-        self._used.update(found)
+        self.used.update(found)
         return found
 
     def completed(self, tag: Tag, given: frozenset[str]) -> tuple[Tag, list[Fault]]:

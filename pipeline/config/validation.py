@@ -1,6 +1,6 @@
 """Hands a part of the document to its pydantic model, and turns what comes back into mistakes with lines."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -24,6 +24,7 @@ Keys = tuple[str | int, ...]
 
 _NEEDS_MAPPING = "needs `key: value` lines below it"
 _NEEDS_LIST = "needs a list, as in [a, b]"
+_LEAVES = frozenset({NoneType, bool, int, float, str})
 _WORDING = {
     "model_type": _NEEDS_MAPPING,
     "dict_type": _NEEDS_MAPPING,
@@ -53,6 +54,11 @@ def fields_of(model: type[BaseModel]) -> dict[str, Any]:
     return {field.alias or name: field.annotation for name, field in model.model_fields.items()}
 
 
+@cache
+def _keys_of(model: type[BaseModel]) -> list[tuple[str, str]]:
+    return list(zip(model.model_fields, fields_of(model), strict=True))
+
+
 def is_model(kind: Any) -> bool:
     return get_origin(kind) is None and isinstance(kind, type) and issubclass(kind, BaseModel)
 
@@ -77,6 +83,32 @@ def _below(annotation: Any, key: str | int) -> Any:
     return None
 
 
+class _Form:
+    """What an annotation allows, worked out once, since that is slow."""
+
+    def __init__(self, annotation: Any) -> None:
+        self._annotation = annotation
+        self._below: dict[str | int, _Form | None] = {}
+        kinds = alternatives(annotation)
+        self.has_defaults = any(map(is_model, kinds))
+        self.is_section = self.has_defaults or any(map(is_mapping, kinds))
+        self.is_secret = SecretStr in kinds
+        self.is_list = bool(kinds) and all(map(is_list, kinds))
+        self.choices = [choice for kind in kinds if get_origin(kind) is Literal for choice in get_args(kind)]
+
+    def below(self, key: str | int) -> "_Form | None":
+        if isinstance(key, str) and not self.has_defaults:
+            key = ""  # all entries of a mapping are alike
+        if key not in self._below:
+            if not (annotation := _below(self._annotation, key)):
+                return None
+            self._below[key] = _Form(annotation)
+        return self._below[key]
+
+
+_form_of = cache(_Form)
+
+
 def _dotted(keys: Iterable[str | int]) -> str:
     return ".".join(key if key.isprintable() and len(key) <= 80 else shown(key) for key in map(str, keys))
 
@@ -92,7 +124,7 @@ class Validator:
         self, model: type[M], node: Map, line: Line, above: Keys = (), other_keys: Iterable[str] = ()
     ) -> M | None:
         """Reports the mistakes. So that later checks can run, it then returns the model of what is right, if any."""
-        values = self._prepare(model, node, line, above)
+        values = self._prepare(_form_of(model), node, line, above)
         context = {"directory": self.directory, "state_dir": self.state_dir}
         try:
             return model.model_validate(values, context=context)
@@ -111,32 +143,32 @@ class Validator:
         except ValidationError:
             return None
 
-    def _prepare(self, annotation: Any, value: Any, line: Line, keys: Keys) -> Any:
+    def _prepare(self, form: _Form, value: Any, line: Line, keys: Keys) -> Any:
         """Resolves secrets, fills empty sections, and leaves out keys with no value so that they take their default."""
-        kinds = alternatives(annotation)
         if value is None:
-            return {} if any(is_model(kind) or is_mapping(kind) for kind in kinds) else None
-        if SecretStr in kinds:
+            return {} if form.is_section else None
+        if form.is_secret:
             return SecretStr(self._secret(value, line, keys))
         if isinstance(value, Map):
             prepared = {}
-            has_defaults = any(map(is_model, kinds))
             for key, item in value.items():
-                below = _below(annotation, key)
+                below = form.below(key)
                 item = self._prepare(below, item, value.line_of(key), (*keys, key)) if below else item
-                if item is not None or not (below and has_defaults):
+                if item is not None or not (below and form.has_defaults):
                     prepared[key] = item
             return prepared
         if isinstance(value, Seq):
-            below = _below(annotation, 0)
+            below = form.below(0)
             return (
                 [self._prepare(below, *item, keys) for item in zip(value, value.lines, strict=True)] if below else value
             )
-        if isinstance(line, str) and kinds and all(map(is_list, kinds)):  # the environment has only text
+        if isinstance(line, str) and form.is_list and (below := form.below(0)):  # the environment has only text
             items = filter(None, (item.strip(" \"'") for item in value.strip("[] ").split(",")))
-            return [self._prepare(_below(annotation, 0), item, line, keys) for item in items]
-        choices = (choice for kind in kinds if get_origin(kind) is Literal for choice in get_args(kind))
-        return next((choice for choice in choices if str(choice).lower() == value.lower()), value)
+            return [self._prepare(below, item, line, keys) for item in items]
+        for choice in form.choices:
+            if str(choice).lower() == value.lower():
+                return choice
+        return value
 
     def _secret(self, value: object, line: Line, keys: Keys) -> str:
         if isinstance(value, str):
@@ -148,23 +180,28 @@ class Validator:
                 self.report.add(line, f"{_dotted(keys)}: {error}")
             return token_hex()  # matches nothing
 
-    def cross_check(self, settings: Settings, tags: Mapping[str, Tag], node: Map, above: Keys = ()) -> None:
-        for keys, message in mistakes_below(settings, tags):
+    def cross_check(
+        self, settings: Settings, tags: Mapping[str, Tag], node: Map, above: Keys = (), passed: Container[int] = ()
+    ) -> None:
+        for keys, message in mistakes_below(settings, tags, (), passed):
             self.report.add(locate(node, keys, node.line), f"{_dotted((*above, *keys))}: {message}")
 
 
-def mistakes_below(value: object, tags: Mapping[str, Tag], keys: Keys = ()) -> Iterator[Mistake]:
+def mistakes_below(
+    value: object, tags: Mapping[str, Tag], keys: Keys = (), passed: Container[int] = ()
+) -> Iterator[Mistake]:
+    """`passed` has the ids of parts that are known to be right."""
     below: Iterable[tuple[Any, object]] = ()
     if isinstance(value, Settings):
         yield from (Mistake((*keys, *found.keys), found.message) for found in value.mistakes(tags))
-        below = ((field.alias or name, getattr(value, name)) for name, field in type(value).model_fields.items())
+        below = ((key, getattr(value, name)) for name, key in _keys_of(type(value)))
     elif isinstance(value, dict):
         below = value.items()
     elif isinstance(value, list | tuple):
         below = enumerate(value)
     for key, item in below:
-        if isinstance(item, Settings | dict | list | tuple):
-            yield from mistakes_below(item, tags, (*keys, key))
+        if type(item) not in _LEAVES and id(item) not in passed:
+            yield from mistakes_below(item, tags, (*keys, key), passed)
 
 
 def _explain(error: ErrorDetails, model: type[BaseModel], above: Keys, other_keys: Iterable[str]) -> str:

@@ -1,7 +1,7 @@
 """A parsed expression: its types, and its value for plain Python values."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import lru_cache
 from typing import NamedTuple
@@ -105,6 +105,8 @@ class Expression(NamedTuple):
         inputs = [value for value in values if isinstance(value, Plain)]
         if len(inputs) < len(values):
             return None
+        if inputs and not self.steps:  # a bare name, as most fields of a message are
+            return inputs[0] if in_range(inputs[0]) else None
         try:
             program = program_of(self.parts, [kind_of_value(value) for value in inputs])
         except ExpressionError:
@@ -173,24 +175,48 @@ def _kind_of_name(name: str, tags: Mapping[str, Tag]) -> Kind:
     return kind_of_code(element_type(spec.served_code))
 
 
-_parsed: ContextVar[dict[str, Expression] | None] = ContextVar("parsed", default=None)
+class Outline(NamedTuple):
+    """What an expression's text alone tells, in far less memory than the expression."""
+
+    names: tuple[str, ...]
+    kind: Kind
+
+
+class _Known(NamedTuple):
+    parsed: dict[str, Expression]
+    outlines: dict[str, Outline]
+    earlier: Mapping[str, Outline]
+
+
+_known: ContextVar[_Known | None] = ContextVar("known", default=None)
 
 
 @contextmanager
-def parsing_once() -> Iterator[None]:
-    """For checking a config, which looks at each expression several times."""
-    token = _parsed.set({})
+def parsing_once(earlier: Mapping[str, Outline]) -> Iterator[dict[str, Outline]]:
+    """For checking a config, which looks at each expression several times. Gives the outlines that are asked for."""
+    token = _known.set(known := _Known({}, {}, earlier))
     try:
-        yield
+        yield known.outlines
     finally:
-        _parsed.reset(token)
+        _known.reset(token)
 
 
 def parse(text: str) -> Expression:
     """Raises ExpressionError, with the cause and the position."""
-    if (known := _parsed.get()) is None:
-        known = {}
-    if text not in known:
+    parsed = known.parsed if (known := _known.get()) else {}
+    if text not in parsed:
         names, parts = read(text)
-        known[text] = Expression(text, names, *parts)
-    return known[text]
+        parsed[text] = Expression(text, names, *parts)
+    return parsed[text]
+
+
+def outline(text: str) -> Outline:
+    """Its kind is ANY if only the tags can tell, or if the types do not fit."""
+    _, outlines, earlier = _known.get() or _Known({}, {}, {})
+    if not (found := outlines.get(text) or earlier.get(text)):
+        expression, kind = parse(text), Kind.ANY
+        with suppress(ExpressionError):
+            kind = expression.kind(lambda _: Kind.ANY)
+        found = Outline(expression.names, kind)
+    outlines[text] = found
+    return found

@@ -8,6 +8,7 @@ import math
 import operator
 from collections.abc import Callable
 from enum import Enum
+from functools import cache
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -31,6 +32,8 @@ class Kind(Enum):
     ARRAY = "an array"  # nothing takes one
     ANY = "a value"  # not known until a device tells
 
+    __hash__ = object.__hash__  # Enum's own is slow
+
     def fits(self, wanted: "Kind") -> bool:
         return self in (wanted, Kind.ANY) or (self, wanted) in _WIDENINGS
 
@@ -44,6 +47,7 @@ _WIDENINGS = {(B, N), (B, F), (N, F), (N, B)}
 PLAIN_TYPES: dict[Kind, type] = {B: bool, N: int, F: float, T: str}
 
 
+@cache
 def kind_of_code(code: int) -> Kind:
     if code & ARRAY:
         return Kind.ARRAY
@@ -52,7 +56,10 @@ def kind_of_code(code: int) -> Kind:
 
 
 def kind_of_value(value: object) -> Kind:
-    return next((kind for kind, plain in PLAIN_TYPES.items() if isinstance(value, plain)), Kind.ARRAY)
+    for kind, plain in PLAIN_TYPES.items():
+        if isinstance(value, plain):
+            return kind
+    return Kind.ARRAY
 
 
 def in_range(value: Plain) -> bool:

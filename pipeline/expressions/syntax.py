@@ -7,7 +7,7 @@ memory, whose argument has registers of its own.
 
 import math
 import re
-from functools import reduce
+from functools import lru_cache, reduce
 from typing import NamedTuple
 
 from pipeline.expressions.operations import LARGEST, OPERATIONS, STATEFUL, Plain
@@ -82,9 +82,11 @@ def _tokens(text: str) -> list[_Token]:
     for match in _TOKEN.finditer(text.rstrip()):
         kind = match.lastgroup or ""
         word, position = match[kind], match.start(kind)
-        is_word = kind == "name" and word.lower() in _WORDS
-        tokens.append(_Token("symbol", word.lower(), position) if is_word else _Token(kind, word, position))
-    return [*tokens, _Token("end", "", len(text))]
+        if kind == "name" and word.lower() in _WORDS:
+            kind, word = "symbol", word.lower()
+        tokens.append(_Token(kind, word, position))
+    tokens.append(_Token("end", "", len(text)))
+    return tokens
 
 
 def read(text: str) -> tuple[tuple[str, ...], Parts]:
@@ -108,8 +110,7 @@ class _Parser:
 
     def parts(self) -> Parts:
         starts = (0, len(self.operands), len(self.operands) + len(self.constants))
-        steps = tuple((name, tuple(starts[part] + at for part, at in operands)) for name, operands in self.steps)
-        return Parts(tuple(self.operands), tuple(self.constants), steps)
+        return Parts(tuple(self.operands), tuple(self.constants), _numbered(tuple(self.steps), starts))
 
     def expression(self, floor: int) -> _Register:
         """Read operators that bind tighter than `floor`."""
@@ -235,6 +236,11 @@ class _Parser:
     def _step(self, name: str, *operands: _Register) -> _Register:
         self.steps.append((name, operands))
         return 2, len(self.steps) - 1
+
+
+@lru_cache(maxsize=256)  # so like expressions share their steps
+def _numbered(steps: tuple[tuple[str, tuple[_Register, ...]], ...], starts: tuple[int, ...]) -> tuple[Step, ...]:
+    return tuple((name, tuple(starts[part] + at for part, at in operands)) for name, operands in steps)
 
 
 def _number(token: _Token) -> int | float:

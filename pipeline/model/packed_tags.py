@@ -2,10 +2,12 @@
 
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import accumulate, pairwise
+from itertools import accumulate, chain, pairwise
 from typing import overload
 
-from pipeline.model.tag import Tag
+import numpy as np
+
+from pipeline.model.tag import Tag, TagSpec
 
 
 class PackedTags(Sequence[Tag]):
@@ -16,9 +18,25 @@ class PackedTags(Sequence[Tag]):
         self._cuts = array("I", accumulate(map(len, texts), initial=0))
         # By identity, since like tags share their spec and hashing one is slow.
         specs = {id(tag.spec): tag.spec for tag in tags}
-        numbers = {key: number for number, key in enumerate(specs)}
-        self._specs = list(specs.values())
+        distinct: dict[TagSpec, int] = {}
+        numbers = {key: distinct.setdefault(spec, len(distinct)) for key, spec in specs.items()}
+        self._specs = list(distinct)
         self._spec_of = array("I", [numbers[id(tag.spec)] for tag in tags])
+
+    @classmethod
+    def join(cls, parts: Sequence["PackedTags"]) -> "PackedTags":
+        whole = cls(())
+        distinct: dict[TagSpec, int] = {}
+        for part in parts:
+            numbers = np.array([distinct.setdefault(spec, len(distinct)) for spec in part._specs], np.uintc)
+            whole._spec_of.frombytes(numbers[np.frombuffer(part._spec_of, np.uintc)].tobytes())
+            whole._cuts.frombytes((np.frombuffer(part._cuts, np.uintc)[1:] + np.uintc(whole._cuts[-1])).tobytes())
+        whole._text, whole._specs = "".join(part._text for part in parts), list(distinct)
+        return whole
+
+    def names(self) -> list[str]:
+        text = self._text
+        return [text[start:end] for start, end in zip(self._cuts[:-1:3], self._cuts[1::3], strict=True)]
 
     def __len__(self) -> int:
         return len(self._spec_of)
@@ -40,3 +58,24 @@ class PackedTags(Sequence[Tag]):
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, PackedTags) and vars(self) == vars(other)
+
+    def __hash__(self) -> int:
+        return hash(self._text)
+
+
+def packed(tags: Sequence[Tag]) -> PackedTags:
+    return tags if isinstance(tags, PackedTags) else PackedTags(tags)
+
+
+def joined(parts: Iterable[Sequence[Tag]]) -> Sequence[Tag]:
+    """Packed if any part is."""
+    parts = list(filter(None, parts))
+    if len(parts) == 1:
+        return parts[0]
+    if any(isinstance(part, PackedTags) for part in parts):
+        return PackedTags.join([packed(part) for part in parts])
+    return list(chain.from_iterable(parts))
+
+
+def names_of(tags: Sequence[Tag]) -> list[str]:
+    return tags.names() if isinstance(tags, PackedTags) else [tag.name for tag in tags]

@@ -1,12 +1,11 @@
 """Compiles a gateway's config, at its start and at each reload, and knows which files the running plan came from."""
 
-import gc
 import logging
-import pickle
 from dataclasses import replace
 from pathlib import Path
 
 from pipeline.config.load import load_plan
+from pipeline.config.memo import Memo
 from pipeline.config.placement import pack
 from pipeline.config.plan import Plan
 from pipeline.config.sources import Sources
@@ -18,13 +17,10 @@ from pipeline.supervisor.last_good import LastGood
 log = logging.getLogger(__name__)
 
 
-def compile_config(config: Path, sources: Sources, state_dir: Path | None = None) -> Plan:
-    """The plan is made anew once the compiler's objects are gone, since lying among them it would pin their memory."""
+def compile_config(config: Path, sources: Sources, state_dir: Path | None = None, memo: Memo | None = None) -> Plan:
+    memo = memo or Memo()
     with paused_collector(), sources.in_use():
-        packed = pickle.dumps(pack(load_plan(config, state_dir)), pickle.HIGHEST_PROTOCOL)
-    gc.collect()
-    plan: Plan = pickle.loads(packed)
-    return plan
+        return memo.renewed(lambda: pack(load_plan(config, state_dir, memo=memo)))
 
 
 def needs_force(config: Path, reasons: list[str]) -> UserError:
@@ -38,11 +34,12 @@ class ConfigKeeper:
         self._config = config
         self._last_good = LastGood(config) if is_service else None
         self.sources = Sources()
+        self.memo = Memo()
         self.fault = ""  # why the last good config runs in place of the file
 
     def first_plan(self) -> Plan:
         try:
-            plan = compile_config(self._config, self.sources)
+            plan = compile_config(self._config, self.sources, memo=self.memo)
         except UserError as error:
             if not (kept := self._kept()):
                 raise

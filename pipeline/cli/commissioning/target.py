@@ -11,9 +11,10 @@ from pipeline.cli.trace_printing import printed_trace
 from pipeline.config.disabled import DisabledDevices
 from pipeline.config.load import build_device, load_device, load_settings
 from pipeline.config.report import ConfigError, Report, shown, suggest
-from pipeline.config.tag_list import SpecPool, TagList
+from pipeline.config.tag_list import Amender, SpecPool, TagList
 from pipeline.device_io.connection import Connection
 from pipeline.formats.text import printable
+from pipeline.model.amendments import Amendments
 from pipeline.model.device import Device
 from pipeline.model.driver import Link, LinkError, load_driver
 from pipeline.model.errors import UserError
@@ -69,9 +70,9 @@ def _at_address(device: Device, address: str, keys: Mapping[str, str], writing: 
 
 
 def _checked(device: Device, address: str, keys: Mapping[str, str]) -> Tag:
-    tags = TagList(SpecPool(load_driver(device.driver)), report := Report())
+    tags = TagList(pool := SpecPool(load_driver(device.driver)), report := Report())
     tags.add(address, address, "", tuple(keys.items()), 0)
-    [(tag, _)] = tags.completed(device.settings)
+    [tag] = tags.completed(Amender(pool, device.settings, Amendments(), report)).tags
     report.finish()
     return tag
 

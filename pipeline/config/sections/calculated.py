@@ -1,7 +1,6 @@
 """The `calculated` settings."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from functools import cache
 from graphlib import CycleError, TopologicalSorter
 from typing import Annotated, Literal
@@ -9,7 +8,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from pipeline.config.expression_text import ExpressionText
-from pipeline.expressions import ExpressionError, Kind, parse
+from pipeline.expressions import ExpressionError, Kind, outline, parse
 from pipeline.model.settings import AnyCase, Mistake, Settings
 from pipeline.model.tag import Tag, TagSpec
 from pipeline.model.types import DataType
@@ -17,6 +16,7 @@ from pipeline.model.types import DataType
 _TypeName = Literal[
     "bool", "int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64", "float32", "float64", "string"
 ]
+_TYPE_OF = {Kind.BOOL: DataType.BOOL, Kind.TEXT: DataType.STRING}
 
 
 class CalculatedSettings(Settings):
@@ -40,16 +40,13 @@ class CalculatedSettings(Settings):
     def names(self) -> list[str]:
         """All that it depends on."""
         texts = filter(None, (self.expression, self.reset_when, self.reset_on_change))
-        return [name for text in texts for name in parse(text).names]
+        return [name for text in texts for name in outline(text).names]
 
     @property
     def data_type(self) -> DataType:
         if self.type:
             return DataType[self.type.upper()]
-        expression, kind = parse(self.expression), Kind.ANY
-        with suppress(ExpressionError):  # `mistakes` tells
-            kind = expression.kind(lambda _: Kind.ANY)
-        return {Kind.BOOL: DataType.BOOL, Kind.TEXT: DataType.STRING}.get(kind, DataType.FLOAT64)
+        return _TYPE_OF.get(outline(self.expression).kind, DataType.FLOAT64)
 
     def mistakes(self, tags: Mapping[str, Tag]) -> Iterator[Mistake]:
         expression = parse(self.expression)
@@ -87,8 +84,9 @@ def calculated_tags(settings: Mapping[str, CalculatedSettings]) -> list[Tag]:
 def cycle_mistakes(settings: Mapping[str, CalculatedSettings], aliases: Mapping[str, str]) -> Iterator[Mistake]:
     """Tags that depend on themselves. The keys are below `calculated`."""
     needs = {name: [aliases.get(used, used) for used in one.names] for name, one in settings.items()}
+    chained = {name: others for name, used in needs.items() if (others := [one for one in used if one in needs])}
     try:
-        TopologicalSorter(needs).prepare()
+        TopologicalSorter(chained).prepare()
     except CycleError as error:
         cycle = error.args[1][::-1]
         yield Mistake((cycle[0], "expression"), f"calculated tags form a cycle: {' needs '.join(cycle)}")

@@ -24,6 +24,7 @@ COMPILED_KEYS = {
     "templates": "Device keys that like machines share, by name.",
     "aliases": "Further names for tags, such as `plant/oven/temp: oven.temp`. Each `/` makes a folder.",
 }
+RULE_SECTIONS = ("alarms", "calculated")  # with entries by the thousand, which a reload takes over where it can
 
 
 class GatewaySettings(Settings):
