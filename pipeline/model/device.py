@@ -1,7 +1,8 @@
 """A device as compiled from the config."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import TypeVar
 
 import numpy as np
 
@@ -9,6 +10,8 @@ from pipeline.model.amendments import Amendments
 from pipeline.model.settings import DeviceSettings
 from pipeline.model.tag import Tag, TagSpec
 from pipeline.model.types import DataType, Slots
+
+T = TypeVar("T")
 
 MAX_DEVICES = 10_000
 MAX_DEVICE_INDEX = 65_000  # indexes are not reused, so reloads use up more than MAX_DEVICES
@@ -55,6 +58,10 @@ class Device:
         return dict(sorted(groups.items()))
 
 
-def with_news(known: dict[str, Device], news: dict[str, Device | None]) -> dict[str, Device]:
-    """The devices after a reload, which sends None for each that has not changed."""
-    return {name: device or known[name] for name, device in news.items()}
+def news(known: Mapping[str, T], wanted: Mapping[str, T]) -> dict[str, T | None]:
+    """What a reload sends of devices or other entries: None for each that has not changed."""
+    return {name: None if (old := known.get(name)) is one or old == one else one for name, one in wanted.items()}
+
+
+def with_news(known: Mapping[str, T], told: Mapping[str, T | None]) -> dict[str, T]:
+    return {name: one or known[name] for name, one in told.items()}

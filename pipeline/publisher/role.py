@@ -5,13 +5,12 @@ import gc
 import logging
 import sys
 from collections import ChainMap
-from dataclasses import replace
 from pkgutil import resolve_name
 from typing import Any
 
 from pipeline.config.plan import Plan
+from pipeline.config.plan_news import PlanNews
 from pipeline.model import status
-from pipeline.model.device import Device, with_news
 from pipeline.publisher.diagnostics import CycleTimes, slots_out_of_service
 from pipeline.publisher.hub import Hub, Surface
 from pipeline.publisher.ring_reader import RingReader
@@ -38,9 +37,9 @@ class Publisher:
         self._peaks = PeakWatch()
         self.handlers: ChainMap[str, Any] = ChainMap({"configure": self._configure, "state": self._state})
 
-    async def _configure(self, plan: Plan, news: dict[str, Device | None], workers: dict[int, str]) -> None:
+    async def _configure(self, news: PlanNews, workers: dict[int, str]) -> None:
         """Start, or follow a reload. The rings of workers that are new to us wait in the context, in this order."""
-        plan = replace(plan, devices=with_news(self._hub.plan.devices if self._hub else {}, news))
+        plan = news.plan(self._hub and self._hub.plan)
         with paused_collector():
             if self._hub is None:
                 await self._start(plan, workers)

@@ -2,11 +2,11 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import Callable, Iterable
-from dataclasses import replace
+from collections.abc import Callable
 
 from pipeline.config.plan import Plan
-from pipeline.model.device import Device
+from pipeline.config.plan_news import PlanNews
+from pipeline.model.device import Device, news
 from pipeline.model.errors import UserError
 from pipeline.model.types import DataType
 from pipeline.outputs.forwarder.frames import Setup
@@ -28,24 +28,13 @@ def default_ring_size(devices: list[Device]) -> int:
     return int(min(max(size, 2**20), 2**26))
 
 
-class _PlanDelta:
-    """What a child has been told of, so that a reload sends it only the devices that changed."""
-
-    def __init__(self) -> None:
-        self._told: dict[str, Device] = {}
-
-    def news(self, devices: Iterable[Device]) -> dict[str, Device | None]:
-        told, self._told = self._told, {device.name: device for device in devices}
-        return {name: None if told.get(name) is device else device for name, device in self._told.items()}
-
-
 class Worker(Role):
     def __init__(self, name: str, row: int, shared: Shared, devices: list[Device], ring_size: int | None) -> None:
         super().__init__("worker", name, row, shared, stop_within=3.0)
         self.devices = devices
         self.rings = RingPair.create(ring_size or default_ring_size(devices), COMMAND_RING_BYTES)
         self.ring = Ring(self.rings.values)
-        self._plan_delta = _PlanDelta()
+        self._told: dict[str, Device] = {}
         self._dispatched = 0
         self.stalled_ticks = 0  # for which values have waited in the ring and none was taken
 
@@ -56,7 +45,7 @@ class Worker(Role):
         self._dispatched = tally.dispatched
 
     def _starting(self) -> None:
-        self._plan_delta = _PlanDelta()
+        self._told = {}
         self._send_rings(self.rings)
 
     async def tell_traces(self) -> None:
@@ -65,7 +54,8 @@ class Worker(Role):
     async def _configure(self) -> None:
         if self._shared.trace_readers:  # first, so that they see the connect
             await self.tell_traces()
-        await self.call("configure", self._plan_delta.news(self.devices))
+        told, self._told = self._told, {device.name: device for device in self.devices}
+        await self.call("configure", news(told, self._told))
 
     def _ended(self) -> None:
         wake(self.rings.wake_publisher)  # so that it sees at once that the heartbeat is gone
@@ -81,11 +71,11 @@ class Publisher(Role):
         self._current = current
         self._to_forwarder = to_forwarder
         self._has_rings: set[Worker] = set()
-        self._plan_delta = _PlanDelta()
+        self._told: Plan | None = None  # the plan that it is sure to have
         self.first_start: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
     def _starting(self) -> None:
-        self._has_rings, self._plan_delta = set(), _PlanDelta()
+        self._has_rings, self._told = set(), None
         self._send_rings(self._to_forwarder)
 
     def _ended(self) -> None:
@@ -97,8 +87,9 @@ class Publisher(Role):
             if worker not in self._has_rings:
                 self._send_rings(worker.rings)
         self._has_rings = set(workers)
-        news, rows = self._plan_delta.news(plan.devices.values()), {worker.row: worker.name for worker in workers}
-        await self.call("configure", replace(plan, devices={}), news, rows)
+        told, self._told = self._told, None
+        await self.call("configure", PlanNews.of(plan, told), {worker.row: worker.name for worker in workers})
+        self._told = plan
         if not self.first_start.done():
             self.first_start.set_result(None)
 

@@ -8,6 +8,7 @@ import pytest
 
 from pipeline.config.load import load_plan
 from pipeline.config.placement import place
+from pipeline.config.plan_news import PlanNews
 from pipeline.model.errors import UserError
 from pipeline.publisher import role as publisher_role
 from pipeline.publisher.hub import Hub
@@ -34,7 +35,7 @@ async def test_a_publisher_that_stops_while_it_prepares_does_not_commit(tmp_path
         return prepare_reload(plan)
 
     hub.prepare_reload = prepare_and_stop
-    await publisher.handlers["configure"](new, new.devices, {})
+    await publisher.handlers["configure"](PlanNews.of(new, hub.plan), {})
     assert ("d.n" in hub.table.slot_of) == stops
 
 
