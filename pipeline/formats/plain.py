@@ -12,7 +12,7 @@ from pydantic_core import to_json
 
 from pipeline.formats.decimals import as_meant, singles_as_meant
 from pipeline.model.batch import Batch
-from pipeline.model.types import DataType, Slots, Value, element_type, from_bits, is_boxed
+from pipeline.model.types import DataType, Slots, Times, Value, element_type, from_bits, is_boxed
 
 _EXACT = 2**53  # JavaScript rounds integers past this
 _FEW = 32  # values, which are quicker one by one
@@ -20,6 +20,10 @@ _FEW = 32  # values, which are quicker one by one
 
 def iso_time(nanoseconds: int) -> str:
     return f"{np.datetime64(nanoseconds // 1000, 'us')}Z"
+
+
+def iso_times(microseconds: Times) -> list[str]:
+    return list(np.datetime_as_string(microseconds.astype("M8[us]"), timezone="UTC").tolist())
 
 
 def plain_value(value: Value | None, code: int) -> object:

@@ -19,6 +19,7 @@ from pipeline.model.types import Boxed, DataType, Mask, Slots, element_type
 
 # Times are microseconds since 1970: what a client reads, it can then ask for exactly.
 ROW = np.dtype([("series", "<u4"), ("type", "u1"), ("status", "<u4"), ("time", "<i8"), ("bits", "<u8")])
+_WHOLE_ROW = np.dtype(f"V{ROW.itemsize}")  # NumPy copies these at once, and a ROW field by field
 
 
 @dataclass(slots=True)
@@ -30,7 +31,7 @@ class Samples:
         return len(self.rows)
 
     def __getitem__(self, which: Slots | Mask | slice) -> "Samples":
-        return Samples(self.rows[which], self.boxed[which])
+        return Samples(self.rows.view(_WHOLE_ROW)[which].view(ROW), self.boxed[which])
 
     @property
     def time(self) -> NDArray[np.int64]:
@@ -73,7 +74,8 @@ class Samples:
     def join(cls, parts: Sequence["Samples"]) -> "Samples":
         if not parts:
             return cls.blank()
-        return cls(np.concatenate([part.rows for part in parts]), np.concatenate([part.boxed for part in parts]))
+        rows = np.concatenate([part.rows.view(_WHOLE_ROW) for part in parts]).view(ROW)
+        return cls(rows, np.concatenate([part.boxed for part in parts]))
 
     def sorted(self, by: str) -> "Samples":
         return self[np.argsort(self.rows[by], kind="stable")]
@@ -92,20 +94,33 @@ class Samples:
         planes = rows.view(np.uint8).reshape(-1, ROW.itemsize).T.tobytes()
         return zlib.compress(planes + msgpack.packb(texts, unicode_errors="replace"), 3)
 
-    @classmethod
-    def decode(cls, block: bytes, count: int, series: int | None = None) -> Self:
-        """All rows, or those of one series."""
+    @staticmethod
+    def decode(block: bytes, count: int) -> "Samples":
+        return OpenBlock(block, count).samples(np.arange(count))
+
+
+class OpenBlock:
+    """A block that is decompressed. Its strings and arrays become objects only when they are asked for."""
+
+    def __init__(self, block: bytes, count: int) -> None:
         data, size = zlib.decompress(block), count * ROW.itemsize
-        rows = np.frombuffer(data, np.uint8, size).reshape(ROW.itemsize, count).T.copy().view(ROW).ravel()
+        self.size = len(data) + 1000  # about its bytes in memory
+        self._rows = np.frombuffer(data, np.uint8, size).reshape(ROW.itemsize, count).T.copy().view(_WHOLE_ROW).ravel()
+        rows = self._rows.view(ROW)
         rows["time"] = np.cumsum(rows["time"])
         rows["bits"] = np.bitwise_xor.accumulate(rows["bits"])
-        wanted = np.ones(count, np.bool_) if series is None else rows["series"] == series
-        boxed, places = np.empty(count, object), _boxed(rows)
-        if wanted[places].any():
-            for row, value in zip(places.tolist(), msgpack.unpackb(data[size:]), strict=True):
-                if wanted[row]:
-                    boxed[row] = _revived(value, rows["type"][row])
-        return cls(rows[wanted], boxed[wanted])
+        self._series, self._boxed_rows, self._packed = rows["series"], _boxed(rows), data[size:]
+
+    def of_series(self, series: int) -> Samples:
+        return self.samples((self._series == series).nonzero()[0])
+
+    def samples(self, which: Slots) -> Samples:
+        rows, boxed = self._rows.take(which).view(ROW), np.empty(len(which), object)
+        if len(self._boxed_rows) and len(places := _boxed(rows)):
+            values, numbers = msgpack.unpackb(self._packed), self._boxed_rows.searchsorted(which[places])
+            for row, number, code in zip(places.tolist(), numbers.tolist(), rows["type"][places].tolist(), strict=True):
+                boxed[row] = _revived(values[number], code)
+        return Samples(rows, boxed)
 
 
 def _boxed(rows: NDArray[np.void]) -> Slots:

@@ -9,12 +9,13 @@ import zlib
 from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager
 from itertools import chain
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from pipeline.formats.samples import Samples
+from pipeline.formats.samples import OpenBlock, Samples
 from pipeline.history import aggregates
 from pipeline.history.events import MAX_SPAN, decode_events, time_of
 from pipeline.history.schema import FORMAT, NARROW, SCHEMA, UPGRADES, WIDE
@@ -31,12 +32,19 @@ _BLOCKS = " UNION ALL ".join(
 )
 _FEW_TIMES = 16  # each is looked up alone, and what lies between them is not read
 _EVENT_ROWS = 64  # fetched at once
+_PIECE_BYTES = 2**21  # of the blocks that make one piece, unless one alone is larger
+_KEPT_BYTES = 24 * 2**20  # of open blocks, for the other tags of their lanes
 
 
 class _Overlap(NamedTuple):
     written: int
     since: int
     until: int
+
+
+class _Block(NamedTuple):
+    content: OpenBlock
+    written: int
 
 
 @contextmanager
@@ -60,6 +68,9 @@ class Reader(HistoryReader):
         [(version, wall)] = self._query("SELECT user_version, wall FROM pragma_user_version, recording")
         self._skips_covered = version == FORMAT and not covered_too
         self.whole_until: int = whole_until or wall  # nobody knows whether a value held past this
+        self._series_read: set[int] = set()
+        self._kept: dict[int, _Block] = {}  # by id, and the last used comes last
+        self._kept_bytes = 0
 
     def names(self) -> list[str]:
         return [name for (name,) in self._query("SELECT name FROM series ORDER BY id")]
@@ -76,35 +87,51 @@ class Reader(HistoryReader):
         """Returns the range that is left, if the writer has merged or deleted a block meanwhile."""
         if not (found := self._query(_BLOCKS, {"series": series, "low": low, "high": high})):
             return None
-        blocks = sorted((-last if reverse else first, wide, number) for first, last, wide, number in found)
-        overlaps = self._overlaps(series)
-        # Blocks may share a span of time, so values are held until no later block can come before them.
-        held: dict[tuple[bool, int], Samples] = {}
-        for place, (start, wide, number) in enumerate(blocks, 1):
-            block = self._query("SELECT data, count, written FROM blocks WHERE id = ?", [number])
+        self._series_read.add(series)
+        # Times count backwards for a reverse read.
+        blocks = sorted(
+            (-last, wide, number, -first) if reverse else (first, wide, number, last)
+            for first, last, wide, number in found
+        )
+        overlaps, (floor, ceiling) = self._overlaps(series), (-high, -low) if reverse else (low, high)
+        # Blocks may share a span of time, so each is held until no later one can come before its end.
+        held: list[tuple[int, int, int, Samples]] = []
+        size, next_piece = 0, 1
+        for place, (start, wide, number, end) in enumerate(blocks, 1):
+            horizon = start
+            if block := self._block(number):
+                held.append((wide, number, end, _uncovered(block.content.of_series(series), block.written, overlaps)))
+                size, horizon = size + block.content.size, blocks[place][0] if place < len(blocks) else LATEST + 1
+                if place < min(next_piece, len(blocks)) and size < _PIECE_BYTES:
+                    continue
+            held.sort(key=itemgetter(0, 1))  # as they were written, which orders equal times
+            samples = Samples.join([part for *_, part in held])
+            times = -samples.time if reverse else samples.time
+            if len(piece := samples[(times >= floor) & (times < min(horizon, ceiling + 1))]):
+                yield piece.sorted("time")[:: -1 if reverse else 1]
             if not block:
                 low, high = (low, min(high, -start)) if reverse else (max(low, start), high)
                 if not wide and not reverse and place > 1:  # it has expired under a slow reader
                     yield Samples.blank([low], BAD_DATA_LOST)
                 return low, high
-            [(data, count, written)] = block
-            samples = Samples.decode(data, count, series)
-            wanted = (samples.time >= low) & (samples.time <= high)
-            for overlap in overlaps:
-                if overlap.written > written:
-                    wanted &= (samples.time < overlap.since) | (samples.time > overlap.until)
-            held[wide, number] = samples[wanted]
-            horizon = blocks[place][0] if place < len(blocks) else LATEST + 1
-            ready = []
-            for key in sorted(held):  # as they were written, which orders equal times
-                part = held.pop(key)
-                early = (-part.time if reverse else part.time) < horizon
-                ready.append(part[early])
-                if not np.all(early):
-                    held[key] = part[~early]
-            if len(piece := Samples.join(ready).sorted("time")):
-                yield piece[::-1] if reverse else piece
+            # Pieces grow: many callers want only the first value, and the others pay for each piece.
+            held = [each for each in held if each[2] >= horizon]
+            floor, size, next_piece = max(floor, horizon), 0, 8 * place
         return None
+
+    def _block(self, number: int) -> _Block | None:
+        """A block never changes, so one that is kept is right also after the writer has merged it."""
+        if block := self._kept.pop(number, None):
+            self._kept[number] = block
+            return block
+        for data, count, written in self._query("SELECT data, count, written FROM blocks WHERE id = ?", [number]):
+            block = _Block(OpenBlock(data, count), written)
+            if len(self._series_read) > 1:
+                self._kept[number] = block
+                self._kept_bytes += block.content.size
+        while self._kept_bytes > _KEPT_BYTES:
+            self._kept_bytes -= self._kept.pop(next(iter(self._kept))).content.size
+        return block
 
     def _overlaps(self, series: int) -> list[_Overlap]:
         query = f"SELECT written, since, coalesce(until, {LATEST}) FROM overlaps WHERE series IS NULL OR series = ?"
@@ -172,3 +199,10 @@ class Reader(HistoryReader):
 
     def _query(self, query: str, parameters: Any = ()) -> list[Any]:
         return self._database.execute(query, parameters).fetchall()
+
+
+def _uncovered(samples: Samples, written: int, overlaps: list[_Overlap]) -> Samples:
+    for overlap in overlaps:
+        if overlap.written > written:
+            samples = samples[(samples.time < overlap.since) | (samples.time > overlap.until)]
+    return samples

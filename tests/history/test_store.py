@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pipeline.config.sections.history import HistorySettings
-from pipeline.formats.samples import Samples
+from pipeline.formats.samples import OpenBlock, Samples
 from pipeline.history import surface, writer
 from pipeline.history.chunk import now
 from pipeline.history.reader import reading
@@ -100,7 +100,7 @@ def test_reading_one_tag_decompresses_little(tmp_path):
     with closing(Writer(tmp_path / "file")) as output, mock.patch.object(writer, "MERGE_BLOCKS", 4):
         for when in range(1, 13):
             write(output, MANY, [integers(range(2000), when, when)])
-    with mock.patch.object(Samples, "decode", wraps=Samples.decode) as decode:
+    with mock.patch("pipeline.history.reader.OpenBlock", wraps=OpenBlock) as decode:
         assert stored(tmp_path / "file", "t700") == list(range(1, 13))
     assert 12 <= sum(call.args[1] for call in decode.call_args_list) < 2000 * 12 / 10
 
