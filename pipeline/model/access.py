@@ -2,7 +2,7 @@
 
 import fnmatch
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import lru_cache
@@ -38,5 +38,12 @@ class Identity:
 @lru_cache(maxsize=256)
 def matcher(*patterns: str) -> Callable[[str], object]:
     """Tests a name against all at once. `*` and `?` are wildcards, and brackets are not: names hold them."""
-    forms = [fnmatch.translate(pattern.replace("[", "[[]")) for pattern in patterns]
-    return re.compile("|".join(forms) or "(?!)").match
+    return any_of(map(pattern_regex, patterns))
+
+
+def pattern_regex(pattern: str) -> str:
+    return fnmatch.translate(pattern.replace("[", "[[]"))
+
+
+def any_of(regexes: Iterable[str]) -> Callable[[str], object]:
+    return re.compile("|".join(regexes) or "(?!)").match

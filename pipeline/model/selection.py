@@ -1,27 +1,26 @@
 """Which tags a list of patterns picks, and under which name."""
 
+import re
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from pipeline.model.access import matcher
+from pipeline.model.access import any_of, matcher, pattern_regex
 from pipeline.model.device import DIAGNOSTIC_TAGS
 from pipeline.model.records import TagList
 from pipeline.model.types import Mask, Objects
 
-_DIAGNOSTICS = tuple(f".{tag.name}" for tag in DIAGNOSTIC_TAGS)
+_NO_DIAGNOSTIC = "".join(rf"(?<!\.{re.escape(tag.name)})" for tag in DIAGNOSTIC_TAGS)  # at the end of a name
+_STEP = 10_000  # names; one long call would keep the interpreter from the publisher's loop
 
 
 def is_wild(pattern: str) -> bool:
     return "*" in pattern or "?" in pattern
 
 
-def name_test(pattern: str) -> Callable[[str], object]:
-    """A device's status tags pass only a pattern that has `_status` in it."""
-    matches = matcher(pattern)
-    if "_status" in pattern or not is_wild(pattern):
-        return matches
-    return lambda name: matches(name) and not name.endswith(_DIAGNOSTICS)
+def name_test(*patterns: str) -> Callable[[str], object]:
+    """Whether any matches. A device's status tags pass only a pattern that has `_status` in it."""
+    return any_of(pattern_regex(each) + _NO_DIAGNOSTIC * (is_wild(each) and "_status" not in each) for each in patterns)
 
 
 def select(tags: TagList, patterns: Sequence[str], exclude: Sequence[str] = ()) -> Objects:
@@ -30,16 +29,34 @@ def select(tags: TagList, patterns: Sequence[str], exclude: Sequence[str] = ()) 
     The first pattern that matches decides, and within it a tag's own name comes before its aliases. A tag is left out
     if any of its names is excluded.
     """
-    slot_of = {name: slot for slot, name in enumerate(tags.names.tolist()) if name} | dict(tags.aliases)
-    chosen = [""] * len(tags)
+    own = np.flatnonzero(named(tags.names))
+    aliases = np.fromiter(tags.aliases, object), np.fromiter(tags.aliases.values(), np.intp)
+    columns = (tags.names[own], own), aliases
+    chosen, free = np.full(len(tags), "", object), np.ones(len(tags), np.bool_)
+    slot_of: dict[str, int] = {}
     for pattern in patterns:
-        for name in filter(name_test(pattern), slot_of) if is_wild(pattern) else slot_of.keys() & {pattern}:
-            slot = slot_of[name]
-            chosen[slot] = chosen[slot] or name
-    if exclude:
-        for name in filter(matcher(*exclude), slot_of):
-            chosen[slot_of[name]] = ""
-    return np.array(chosen, object)
+        if is_wild(pattern):
+            for names, slots in columns:
+                rows = np.flatnonzero(free[slots])
+                rows = rows[_passing(name_test(pattern), names[rows])]
+                taken, firsts = np.unique(slots[rows], return_index=True)
+                chosen[taken], free[taken] = names[rows[firsts]], False
+        else:
+            slot_of = slot_of or dict(zip(tags.names[own].tolist(), own.tolist(), strict=True), **tags.aliases)
+            if (slot := slot_of.get(pattern)) is not None and free[slot]:
+                chosen[slot], free[slot] = pattern, False
+    for names, slots in columns if exclude else ():
+        rows = np.flatnonzero(~free[slots])
+        excluded = slots[rows[_passing(matcher(*exclude), names[rows])]]
+        chosen[excluded], free[excluded] = "", True
+    return chosen
+
+
+def _passing(test: Callable[[str], object], names: Objects) -> Mask:
+    passed = np.zeros(len(names), np.bool_)
+    for start in range(0, len(names), _STEP):
+        passed[start : start + _STEP] = np.fromiter(map(test, names[start : start + _STEP].tolist()), np.bool_)
+    return passed
 
 
 def named(names: Objects) -> Mask:
