@@ -7,7 +7,7 @@ A link would write to a device that was forgotten, so the file has a checksum an
 import json
 import logging
 import zlib
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime
@@ -81,19 +81,19 @@ class DisabledDevices:
     def names(self) -> frozenset[str]:
         return frozenset(self.disabled)
 
-    def switch(self, plan: Plan, name: str, enabled: bool, user: str, *, audited: bool) -> bool:
-        """Whether that is a change. `plan` is as the config has it."""
-        device = plan.devices.get(name)
-        if device is None and not (enabled and name in self.disabled):
-            raise UserError(f"there is no device {shown(name)}{suggest(name, plan.devices)}")
-        if enabled and device and not device.enabled:
-            raise UserError(f"{plan.path} gives {shown(name)} `enabled: false`; change that, and reload")
-        if enabled == (name not in self.disabled):
-            return False
-        switch = Switch(name, enabled, user, _now())
-        disabled = {other: it for other, it in (self.disabled | {name: switch}).items() if not it.enabled}
-        self._save(disabled, self.unaudited if audited else [*self.unaudited, switch])
-        return True
+    def switch(self, plan: Plan, names: Sequence[str], enabled: bool, user: str, *, audited: bool) -> list[str]:
+        """All of them or none. Returns those for which it is a change. `plan` is as the config has it."""
+        for name in names:
+            device = plan.devices.get(name)
+            if device is None and not (enabled and name in self.disabled):
+                raise UserError(f"nothing has changed: there is no device {shown(name)}{suggest(name, plan.devices)}")
+            if enabled and device and not device.enabled:
+                raise UserError(f"{plan.path} gives {shown(name)} `enabled: false`; change that, and reload")
+        switches = {name: Switch(name, enabled, user, _now()) for name in names if enabled == (name in self.disabled)}
+        if switches:
+            disabled = {name: it for name, it in (self.disabled | switches).items() if not it.enabled}
+            self._save(disabled, self.unaudited if audited else [*self.unaudited, *switches.values()])
+        return list(switches)
 
     def mark_audited(self) -> None:
         if self.unaudited:

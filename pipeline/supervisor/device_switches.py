@@ -26,15 +26,17 @@ class DeviceSwitches:
             if switch.device in supervisor.plan.devices:
                 log.warning("%s is out of service: %s disabled it at %s", switch.device, switch.user, switch.time)
 
-    async def switch(self, name: str, enabled: bool, user: str) -> bool:
-        """Whether that is a change. On return the device's worker has let go of it."""
+    async def switch(self, names: list[str], enabled: bool, user: str) -> list[str]:
+        """Returns those for which it is a change. On return the devices' workers have let go of them."""
         plan = self._supervisor.configured
         try:
-            changed = await asyncio.to_thread(self._store.switch, plan, name, enabled, user, audited=True)
+            changed = await asyncio.to_thread(self._store.switch, plan, names, enabled, user, audited=True)
         except UserError as error:
-            _audit(name, enabled, user, "refused", reason=str(error))
+            for name in names:
+                _audit(name, enabled, user, "refused", reason=str(error))
             raise
-        _audit(name, enabled, user, "Good")
+        for name in names:
+            _audit(name, enabled, user, "Good")
         self._supervisor.disabled = self._store.names()
         await self._supervisor.apply()
         return changed

@@ -117,7 +117,7 @@ class Gateway:
         self._switches = DeviceSwitches(self._supervisor)
         await stack.enter_async_context(serve(settings.state_dir / CONTROL_SOCKET, 0o660, self._api.session))
         methods: Methods = {"reload": self._reload, "halt_job": self._halt_job, "sources": self._sources}
-        admin = {**methods, "switch_device": self._switch_device, **self._api.admin_methods()}
+        admin = {**methods, "switch_devices": self._switch_devices, **self._api.admin_methods()}
         traces = TraceApi(self._supervisor, admin)
         await stack.enter_async_context(serve(settings.state_dir / ADMIN_SOCKET, 0o600, traces.session))
         if settings.http:
@@ -208,10 +208,10 @@ class Gateway:
             raise UserError("the publisher does not answer") from None
 
     @checked
-    async def _switch_device(self, name: str, enabled: bool, user: str) -> bool:
+    async def _switch_devices(self, names: list[str], enabled: bool, user: str) -> list[str]:
         async with self._reloading:
             self._refuse_while_stopping()
-            return await self._switches.switch(name, enabled, user)
+            return await self._switches.switch(names, enabled, user)
 
     @checked
     async def _reload(self, config: str | None = None, dry_run: bool = False, force: bool = False) -> Outcome:

@@ -114,12 +114,23 @@ def test_the_config_disables_and_so_does_a_command_while_the_gateway_is_stopped(
     assert json.loads((gateway.state_dir / DISABLED_FILE).read_text())["unaudited"] == []
 
 
+def test_several_devices_are_switched_together_or_not_at_all(tmp_path, plcs):
+    one, other = plcs
+    with Gateway(tmp_path, {"devices": {"one": press(one), "other": press(other)}}) as gateway:
+        assert "nothing has changed" in gateway.command("device", "disable", "CONFIG", "one", "othr").stderr
+        assert not stays_quiet(one, other)
+        result = gateway.command("device", "disable", "CONFIG", "one", "other", "one")
+        assert result.stdout == "one is now disabled\nother is now disabled\n"
+        assert set(statuses(gateway).values()) == {status.BAD_OUT_OF_SERVICE}
+    assert DisabledDevices(gateway.state_dir).names() == {"one", "other"}
+
+
 @pytest.mark.parametrize("file", [DISABLED_FILE, COPY_FILE])
 @pytest.mark.parametrize("damage", [None, lambda it: b"", lambda it: it[:30], lambda it: it.replace(b"one", b"onf")])
 def test_either_copy_of_the_list_restores_the_other(tmp_path, plcs, file, damage):
     (tmp_path / "line.yaml").write_text(json.dumps({"devices": {"one": press(plcs[0]), "other": press(plcs[1])}}))
     plan = load_plan(tmp_path / "line.yaml")
-    DisabledDevices.mended(plan).switch(plan, "one", False, "fitter", audited=True)
+    DisabledDevices.mended(plan).switch(plan, ["one"], False, "fitter", audited=True)
     whole = (path := plan.settings.state_dir / file).read_bytes()
     path.write_bytes(damage(whole)) if damage else path.unlink()
     assert DisabledDevices(plan.settings.state_dir).names() == DisabledDevices.mended(plan).names() == {"one"}

@@ -22,21 +22,19 @@ Names = Annotated[list[str], typer.Argument(help="Devices' names, or patterns su
 @app.command("disable")
 def disable(config: Config, names: Names) -> None:
     """Stop all traffic to a device. Its tags turn BadOutOfService, and writes to them are refused."""
-    for name in _matched(config, names):
-        _switch(config, name, enabled=False)
+    _switch(config, _matched(config, names), enabled=False)
 
 
 @app.command("enable")
 def enable(config: Config, names: Names) -> None:
     """Put a disabled device back into service."""
-    for name in _matched(config, names):
-        _switch(config, name, enabled=True)
+    _switch(config, _matched(config, names), enabled=True)
 
 
 def _matched(config: Path, words: list[str]) -> list[str]:
     """A pattern skips the devices that the config itself disables."""
     if not any(map(_is_pattern, words)):
-        return words
+        return list(dict.fromkeys(words))
     from pipeline.config.load import load_plan
 
     devices = [name for name, it in load_plan(config, needs_secrets=False).devices.items() if it.enabled]
@@ -53,23 +51,25 @@ def _is_pattern(word: str) -> bool:
     return "*" in word or "?" in word
 
 
-def _switch(config: Path, name: str, enabled: bool) -> None:
+def _switch(config: Path, names: list[str], enabled: bool) -> None:
     user = "unknown"
     with suppress(KeyError, OSError):  # a container's user may have no name
         user = os.environ.get("SUDO_USER") or getpass.getuser()
     try:
         with StateClient(find_state_dir(config) / ADMIN_SOCKET, timeout=300) as gateway:
-            changed, note = gateway.call("switch_device", name=name, enabled=enabled, user=user), ""
+            changed, note = gateway.call("switch_devices", names=names, enabled=enabled, user=user), ""
     except NotRunning:
-        changed, note = _switch_at_rest(config, name, enabled, user), "; the gateway is not running"
-    print(printable(f"{name} {'is now' if changed else 'was already'} {'enabled' if enabled else 'disabled'}{note}"))
+        changed, note = _switch_at_rest(config, names, enabled, user), "; the gateway is not running"
+    state = "enabled" if enabled else "disabled"
+    for name in names:
+        print(printable(f"{name} {'is now' if name in changed else 'was already'} {state}{note}"))
 
 
-def _switch_at_rest(config: Path, name: str, enabled: bool, user: str) -> bool:
+def _switch_at_rest(config: Path, names: list[str], enabled: bool, user: str) -> list[str]:
     from pipeline.config.disabled import DisabledDevices
     from pipeline.config.load import load_plan
     from pipeline.supervisor.instance import claim_state_dir
 
     plan = load_plan(config, needs_secrets=False)
     with claim_state_dir(plan.settings.state_dir):
-        return DisabledDevices.mended(plan).switch(plan, name, enabled, user, audited=False)
+        return DisabledDevices.mended(plan).switch(plan, names, enabled, user, audited=False)
