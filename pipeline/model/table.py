@@ -6,6 +6,7 @@ reload replaces the columns and dictionaries: keep the table, not its parts.
 
 import copy
 from collections.abc import Sequence
+from itertools import filterfalse
 from typing import TypeVar
 
 import numpy as np
@@ -14,12 +15,13 @@ from numpy.typing import NDArray
 from pipeline.model import status
 from pipeline.model.batch import Batch, boxed_rows, pick_boxed, value_of
 from pipeline.model.tag import Tag, TagSpec
-from pipeline.model.types import Bits, Boxed, Mask, Objects, Slots, Statuses, Times, Types, Value
+from pipeline.model.types import Bits, Boxed, DataType, Mask, Objects, Slots, Statuses, Times, Types, Value
 
 N = TypeVar("N", bound=np.generic)
 
 NO_DEVICE = -1
 _RETIRED = TagSpec()
+_STRING = DataType.STRING.value  # no lower type code is boxed
 _DESCRIPTIONS = ("slot_of", "names", "specs", "descriptions", "defined", "device")
 _VALUES = ("types", "bits", "status", "time")
 
@@ -100,8 +102,8 @@ class TagTable:
 
     def apply(self, batch: Batch) -> None:
         rows = as_range(batch.slots)
-        if self.boxed:
-            for slot in batch.slots[boxed_rows(self.types[rows])].tolist():
+        if self.boxed and np.maximum.reduce(types := self.types[rows], initial=0) >= _STRING:
+            for slot in filterfalse(batch.boxed.__contains__, batch.slots[boxed_rows(types)].tolist()):
                 self.boxed.pop(slot, None)
         self.types[rows] = batch.types
         self.bits[rows] = batch.bits
@@ -131,6 +133,6 @@ def grown(column: NDArray[N], size: int, fill: object = 0) -> NDArray[N]:
 def as_range(slots: Slots) -> Slots | slice:
     """A slice where the slots are consecutive, since copying is several times faster than scattering."""
     count = len(slots)
-    if count > 256 and slots[-1] - slots[0] == count - 1 and (slots[1:] > slots[:-1]).all():
-        return slice(int(slots[0]), int(slots[-1]) + 1)
-    return slots
+    if count <= 256 or slots.item(-1) - (first := slots.item(0)) != count - 1:
+        return slots
+    return slots if np.count_nonzero(slots[1:] <= slots[:-1]) else slice(first, first + count)

@@ -10,6 +10,7 @@ import numpy as np
 
 from pipeline.model import records, status
 from pipeline.model.batch import Batch
+from pipeline.model.columns import all_are
 from pipeline.model.device import Device
 from pipeline.model.table import as_range
 from pipeline.model.types import type_name
@@ -35,6 +36,7 @@ log = logging.getLogger(__name__)
 
 _MAX_LAG = 0.25  # seconds behind a busy ring that still count as up to date
 _DRAIN_BYTES = 2**20  # a turn, after which clients get theirs
+_LARGE_FRAME = 4096  # values. It goes on alone, since its slots are often consecutive and those of several are not
 
 
 class RingReader:
@@ -114,7 +116,8 @@ class RingReader:
         made_good = self._made_good if self._ring.wants_room.load() else self._dropped
         began, frames = time.monotonic(), self._ring.pop(_DRAIN_BYTES)
         for frame in frames:
-            if frame.kind == Kind.CONTROL or frame.device in batches:
+            large = frame.values >= _LARGE_FRAME
+            if large or frame.kind == Kind.CONTROL or frame.device in batches:
                 self._emit(batches)
             try:
                 if frame.kind == Kind.CONTROL:
@@ -125,6 +128,8 @@ class RingReader:
                 log.exception("worker %s sent a frame that makes no sense", self._name)
                 self._counters.undecodable.add(frame.values)
                 self._obey(frame.device, Gap(new_worker=True))
+            if large:
+                self._emit(batches)
         self._emit(batches)
         # Not `empty` alone: the worker may have pushed since, and clients would have a turn with the old values.
         if self._ring.empty or sum(len(it.payload) for it in frames) < _DRAIN_BYTES // 2:
@@ -155,9 +160,9 @@ class RingReader:
     def _decode(self, frame: Frame) -> Batch:
         self._all_bad = False
         batch = decode_values(frame.kind, frame.values, frame.payload)
-        current = self._hub.table.device[as_range(batch.slots)] == frame.device
-        if not current.all():  # made under an older plan
-            batch = batch.take(current)
+        devices = self._hub.table.device[as_range(batch.slots)]
+        if not all_are(devices, frame.device):  # made under an older plan
+            batch = batch.take(devices == frame.device)
         self._streamed += len(batch)
         if np.count_nonzero(batch.status):
             self._streamed_bad += int(np.count_nonzero(batch.status >= status.BAD))

@@ -166,7 +166,7 @@ class Request:
         self.body.seek(reader.cur_pos)
         return decoded
 
-    def reply(self, *parts: bytes) -> None:
+    def reply(self, *parts: bytes | bytearray) -> None:
         """Send the fields of the response that follow its header."""
         self._send(b"".join((self._header(self.service + _TO_RESPONSE, 0), *parts)))
 

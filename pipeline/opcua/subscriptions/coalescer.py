@@ -6,12 +6,14 @@ import time
 from collections.abc import Callable
 
 import numpy as np
+from numpy.typing import NDArray
 
 from pipeline.model.batch import Batch
 from pipeline.opcua.subscriptions.engine import ItemEngine
 from pipeline.runtime.turns import next_turn
 
 _ENOUGH = 4096  # values; beyond this, joining batches saves nothing
+_LARGE = 1024  # values of a batch that gains nothing by waiting for others
 
 
 class Timer:
@@ -56,10 +58,14 @@ class Coalescer:
         if not self._engine.items.count or not len(batch):
             return
         now = time.monotonic()
+        if len(batch) >= _LARGE:
+            self.flush()
+            self._offer(batch, now)
+            return
         if len(self._waiting) != len(self._engine.table):
             self.flush()
             self._waiting = np.zeros(len(self._engine.table), np.bool_)
-        if self._batches and (len(batch) >= _ENOUGH or self._waiting[batch.slots].any()):
+        if self._batches and np.count_nonzero(self._waiting[batch.slots]):
             self.flush()
         self._batches.append(batch)
         self._arrivals.append(now)
@@ -78,7 +84,10 @@ class Coalescer:
         self._batches, self._arrivals, self._size, self._flushed = [], [], 0, time.monotonic()
         batch = Batch.join(batches)
         self._waiting[batch.slots] = False
-        self._engine.offer(batch, arrivals[0] if len(batches) == 1 else np.repeat(arrivals, list(map(len, batches))))
+        self._offer(batch, arrivals[0] if len(batches) == 1 else np.repeat(arrivals, list(map(len, batches))))
+
+    def _offer(self, batch: Batch, arrived: float | NDArray[np.float64]) -> None:
+        self._engine.offer(batch, arrived)
         self._await_release()
 
     def _ring(self) -> None:

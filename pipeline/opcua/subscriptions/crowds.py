@@ -21,6 +21,8 @@ FEW_SUBSCRIPTIONS = 128
 
 def pieces(items: Items, rows: Slots, queues: Mapping[int, Queues]) -> list[Slots]:
     """Places in `rows`. There are none if all can be done in one go."""
+    if len(queues) <= FEW_SUBSCRIPTIONS and not (items.any_has("ranged", rows) or items.any_has("deadband", rows)):
+        return []
     ranged, sizes = items.ranged[rows], items.cost[rows]
     banded = (items.deadband[rows] > 0) & (items.last_type[rows] & ARRAY > 0)
     if len(queues) <= FEW_SUBSCRIPTIONS and not (ranged.any() or banded.any()):

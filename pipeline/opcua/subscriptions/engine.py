@@ -19,10 +19,11 @@ from asyncua import ua
 from numpy.typing import NDArray
 
 from pipeline.model.batch import Batch
+from pipeline.model.columns import all_are, condensed
 from pipeline.model.status import BAD
 from pipeline.model.table import TagTable, as_range
 from pipeline.model.types import Slots
-from pipeline.opcua.encoding.packing import DataValues, encode_boxed
+from pipeline.opcua.encoding.packing import DataValues, encode_boxed, no_variants
 from pipeline.opcua.subscriptions import crowds
 from pipeline.opcua.subscriptions.filters import keep_changes
 from pipeline.opcua.subscriptions.items import DISABLED, NEVER_SENT, NO_SLOT, REPORTING, SAMPLING, Items
@@ -51,26 +52,28 @@ class ItemEngine:
         if not len(rows):
             return
         where = as_range(rows)
-        intervals = items.interval[where]
-        if intervals.any():
+        if items.any_has("interval", where):
             now = now[positions] if isinstance(now, np.ndarray) and positions is not None else now
-            due = items.due[where]
-            early = (now < due) & (intervals > 0)
-            items.due[where] = np.where(early, due, now + _PACE * intervals)
-            if early.any():
+            due, intervals = items.due[where], items.interval[where]
+            next_due = now + _PACE * intervals
+            if np.count_nonzero(early := (now < due) & (intervals > 0)):
+                items.put("due", where, np.where(early, due, next_due))
                 self._hold(rows[early & ~items.held[where]])
                 positions = np.flatnonzero(~early) if positions is None else positions[~early]
-                rows = rows[~early]
-            items.held[rows] = False
+                where = rows = rows[~early]
+            else:
+                items.put("due", where, next_due)
+            items.held[where] = False
         if self.put_off and (owed := items.owed[rows] > 0).any():
             items.owed[rows[owed]] = 2
-            rows, positions = rows[~owed], np.flatnonzero(~owed) if positions is None else positions[~owed]
+            positions = np.flatnonzero(~owed) if positions is None else positions[~owed]
+            where = rows = rows[~owed]
         crowded = batch.boxed or len(self.queues) > crowds.FEW_SUBSCRIPTIONS
         if crowded and (pieces := crowds.pieces(items, rows, self.queues)):
             for piece in self._while_there_is_time(rows, pieces):
                 self.sample(self._values(batch, rows[piece], piece if positions is None else positions[piece]))
         else:
-            self.sample(self._values(batch, rows, positions))
+            self.sample(self._values(batch, rows, positions, where))
 
     def catch_up(self) -> None:
         """Sample one piece of what was put off. Every batch in the table must have been offered."""
@@ -99,7 +102,7 @@ class ItemEngine:
             rows = np.unique(np.concatenate(self._held.pop(heapq.heappop(self._ticks))))
             rows = rows[rows < len(items.held)]
             rows = rows[items.held[rows] & (items.due[rows] <= now + _TICK / 100)]
-            items.due[rows] = np.maximum(items.due[rows], now - 2 * _TICK) + _PACE * items.interval[rows]
+            items.put("due", rows, np.maximum(items.due[rows], now - 2 * _TICK) + _PACE * items.interval[rows])
             items.held[rows] = False
             due.append(rows[items.owed[rows] == 0])
         if not due:
@@ -114,7 +117,7 @@ class ItemEngine:
     def restart(self, rows: Slots) -> None:
         """Make the next sample of each pass its filter."""
         self.items.last_type[rows] = NEVER_SENT
-        self.items.due[rows] = 0
+        self.items.put("due", rows, 0)
 
     def read(self, rows: Slots) -> None:
         """Sample the current values of enabled tag items."""
@@ -146,10 +149,10 @@ class ItemEngine:
         items = self.items
         for owner, part in _split(values, items.owner[values.where]):
             queues, rows = self.queues[owner], part.where
-            reporting = items.mode[rows] == REPORTING
-            if reporting.all():
+            if all_are(modes := items.mode[rows], REPORTING):
                 queues.ready.add(part)
             else:
+                reporting = modes == REPORTING
                 queues.ready.add(part.take(reporting))
                 queues.parked.add(part.take(~reporting))
             if self._links and (firing := part.keys[items.triggers[rows]].tolist()):
@@ -215,15 +218,17 @@ class ItemEngine:
                 heapq.heappush(self._ticks, tick)
             self._held.setdefault(tick, []).append(rows[positions])
 
-    def _values(self, batch: Batch, rows: Slots, positions: Slots | None) -> DataValues:
+    def _values(
+        self, batch: Batch, rows: Slots, positions: Slots | None, where: Slots | slice | None = None
+    ) -> DataValues:
         if positions is not None and len(positions) < len(batch):  # so that unwatched strings are not encoded
             batch, positions = batch.take(positions), None
         values = DataValues.of(batch) if positions is None else DataValues.of(batch).take(positions)
-        slots, values.keys = values.keys, rows
-        ranged = self.items.ranged[values.where]
-        if not ranged.any():
+        slots = values.keys
+        values.rekey(rows, where)
+        if not np.count_nonzero(ranged := self.items.ranged[values.where]):
             return values
-        encoded = np.full(len(rows), b"", object) if values.encoded is None else values.encoded
+        encoded = no_variants(len(rows)) if values.encoded is None else values.encoded
         values = replace(values, status=values.status.copy(), encoded=encoded)
         values.bits = np.where(ranged, np.uint64(0), values.bits)
         for at in np.flatnonzero(ranged & (values.status < BAD)).tolist():
@@ -240,8 +245,8 @@ def _move(source: NotificationQueue, target: NotificationQueue, rows: Slots) -> 
 
 
 def _groups(keys: NDArray[Any]) -> Iterator[tuple[int, Slots | slice]]:
-    if keys.min() == keys.max():
-        yield int(keys[0]), slice(None)
+    if isinstance(sole := condensed(keys), int):
+        yield sole, slice(None)
         return
     order = np.argsort(keys, kind="stable")
     keys = keys[order]

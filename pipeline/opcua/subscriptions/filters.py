@@ -4,6 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pipeline.model.batch import boxed_rows
+from pipeline.model.columns import all_are
 from pipeline.model.types import ARRAY, Bits, DataType, Mask, Types, element_type, to_bits
 from pipeline.opcua.encoding.packing import DataValues
 from pipeline.opcua.subscriptions.items import NEVER_SENT, ON_STATUS, ON_TIMESTAMP, ON_VALUE, Items
@@ -16,34 +17,41 @@ def is_numeric(code: int) -> bool:
 def keep_changes(items: Items, values: DataValues) -> DataValues:
     """Drop the samples that their filters stop, and remember the others. An item has at most one sample here."""
     rows = values.where
-    last_types, last_bits = items.last_type[rows], items.last_bits[rows]
-    changed = values.bits != last_bits
-    bands = items.deadband[rows]
-    if banded := bands.any():
-        changed &= (bands == 0) | _exceeds(values.bits, last_bits, values.types, bands)
-    if values.encoded is not None:
-        boxed = np.flatnonzero(boxed_rows(values.types))
-        new, old = values.encoded[boxed], items.last_encoded[values.keys[boxed]]
-        changed[boxed] = new != old
-        if banded:
-            for at in np.flatnonzero(changed[boxed] & (bands[boxed] > 0) & (old != 0)).tolist():
-                changed[boxed[at]] = _array_exceeds(new[at], old[at], bands[boxed[at]])
-    changed |= values.types != last_types
-    triggers = items.trigger[rows]
-    if (triggers != ON_VALUE).any():
-        changed &= (triggers != ON_STATUS) | (last_types == NEVER_SENT)
-        changed |= (triggers == ON_TIMESTAMP) & (bands == 0) & (values.time != items.last_time[rows])
-    changed |= values.status != items.last_status[rows]
-    if not changed.all():
-        values = values.take(np.flatnonzero(changed))
-        rows = values.keys
+    changed = _differs(items, values)
+    changed |= values.types != items.last_type[rows]
+    if not all_are(triggers := items.trigger[rows], ON_VALUE):
+        changed &= (triggers != ON_STATUS) | (items.last_type[rows] == NEVER_SENT)
+        changed |= (triggers == ON_TIMESTAMP) & (items.deadband[rows] == 0) & (values.time != items.last_time[rows])
+    if np.count_nonzero(changed) < len(changed):
+        changed |= values.status != items.last_status[rows]
+        if len(kept := changed.nonzero()[0]) < len(changed):
+            values = values.take(kept)
+            rows = values.where
     items.last_type[rows] = values.types
     items.last_bits[rows] = values.bits
     items.last_status[rows] = values.status
     items.last_time[rows] = values.time
     if values.encoded is not None:
-        items.last_encoded[rows] = values.encoded
+        items.put("last_encoded", rows, values.encoded)
     return values
+
+
+def _differs(items: Items, values: DataValues) -> Mask:
+    """Which values differ from the last by more than their deadbands."""
+    rows = values.where
+    last_bits = items.last_bits[rows]
+    changed: Mask = values.bits != last_bits
+    if banded := items.any_has("deadband", rows):
+        bands = items.deadband[rows]
+        changed &= (bands == 0) | _exceeds(values.bits, last_bits, values.types, bands)
+    if values.encoded is not None:
+        boxed = boxed_rows(values.types).nonzero()[0]
+        new, old = values.encoded[boxed], items.last_encoded[values.keys[boxed]]
+        changed[boxed] = new != old
+        if banded:
+            for at in np.flatnonzero(changed[boxed] & (bands[boxed] > 0) & (old != 0)).tolist():
+                changed[boxed[at]] = _array_exceeds(new[at], old[at], bands[boxed[at]])
+    return changed
 
 
 def _exceeds(new: Bits, old: Bits, types: Types, bands: NDArray[np.float64] | float) -> Mask:

@@ -2,6 +2,9 @@
 
 An item's id is its row and a generation, so the id of a deleted item does not name the next user of the row. The
 columns move when they grow: keep the table, and never a column or a slice of one.
+
+A sparse column is for an option that many plants never use. It takes no memory, and cannot be written, until `put`
+gives some item a value in it, or `writable` is called.
 """
 
 from typing import Any
@@ -9,6 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from pipeline.model.table import as_range
 from pipeline.model.types import Mask, Slots
 
 DISABLED, SAMPLING, REPORTING = range(3)  # MonitoringMode
@@ -17,6 +21,7 @@ TAG, NODE, EVENT = range(3)
 NO_SLOT = -1
 NEVER_SENT = 0xFF  # as a last type, it differs from that of any value
 MAX_ROWS = (1 << 24) - 1
+_SPARSE = ("interval", "due", "deadband", "percent", "index_range", "last_encoded")
 
 
 class Items:
@@ -57,10 +62,12 @@ class Items:
         self.cost = np.zeros(0, np.int32)  # the bytes paid for it
         self.indexed = np.zeros(0, np.bool_)
         self._column_names = [name for name in vars(self) if name != "count" and not name.startswith("_")]
+        self._unused = set(_SPARSE)
         self._generation = np.zeros(0, np.uint8)
-        self._free = np.zeros(0, np.intp)  # a stack, of which the first `len(self.owner) - self.count` are in use
+        self._free = np.zeros(0, np.int32)  # a stack, of which the first `len(self.owner) - self.count` are in use
         self._by_slot = np.zeros(0, np.intp)  # the rows that sample tags, sorted by slot
-        self._starts = self._counts = self._only = np.zeros(0, np.intp)
+        self._starts = self._counts = np.zeros(0, np.intp)
+        self._only = np.zeros(0, np.int32)  # by slot: its row, or -1
         self._shared = False  # whether any slot has several items
         self._stale = True
 
@@ -69,11 +76,15 @@ class Items:
         if size - self.count < count:
             extra = min(max(count, size // 8, 64), MAX_ROWS - size)
             for name in (*self._column_names, "_generation"):
-                getattr(self, name).resize(size + extra, refcheck=False)  # in place, since copying would hold the loop
-            free = np.concatenate([np.arange(size + extra - 1, size - 1, -1), self._free[: size - self.count]])
-            self._free = np.pad(free, (0, self.count))
+                column = getattr(self, name)
+                if name in self._unused:
+                    setattr(self, name, np.broadcast_to(np.zeros(1, column.dtype), size + extra))
+                else:
+                    column.resize(size + extra, refcheck=False)  # in place, since copying would hold the loop
+            fresh = np.arange(size + extra - 1, size - 1, -1, np.int32)
+            self._free = np.pad(np.concatenate([fresh, self._free[: size - self.count]]), (0, self.count))
         top = len(self.owner) - self.count
-        rows = self._free[top - count : top][::-1].copy()
+        rows = self._free[top - count : top][::-1].astype(np.intp)
         self.count += count
         self.owner[rows] = owner
         self.slot[rows] = NO_SLOT
@@ -87,9 +98,25 @@ class Items:
             return
         self._free[top : top + len(rows)] = np.sort(rows)[::-1]
         for name in self._column_names:
-            getattr(self, name)[rows] = 0
+            self.put(name, rows, 0)
         self._generation[rows] += 1
         self._stale = True
+
+    def put(self, name: str, rows: Slots | slice | int, values: Any) -> None:
+        """Write to a column that may be sparse."""
+        if name not in self._unused or np.count_nonzero(values != 0):
+            self.writable(name)[rows] = values
+
+    def writable(self, name: str) -> NDArray[Any]:
+        column: NDArray[Any] = getattr(self, name)
+        if name in self._unused:
+            self._unused.remove(name)
+            setattr(self, name, column := np.zeros(len(column), column.dtype))
+        return column
+
+    def any_has(self, name: str, rows: Slots | slice) -> bool:
+        """Whether any of these items has a value in a column that may be sparse."""
+        return name not in self._unused and bool(np.count_nonzero(getattr(self, name)[rows]))
 
     def ids(self, rows: Slots) -> NDArray[np.uint32]:
         return np.asarray((self._generation[rows].astype(np.intp) << 24) | (rows + 1), np.uint32)
@@ -114,10 +141,10 @@ class Items:
         if self._stale or len(self._only) != slot_count:
             self._index(slot_count)
         if not self._shared:
-            rows = self._only[slots]
-            if rows.min() >= 0:
+            rows = self._only[as_range(slots)].astype(np.intp)
+            if np.count_nonzero(watched := rows >= 0) == len(rows):
                 return rows, None
-            positions = np.flatnonzero(rows >= 0)
+            positions = watched.nonzero()[0]
             return rows[positions], positions
         counts = self._counts[slots]
         positions = np.repeat(np.arange(len(slots)), counts)
@@ -133,6 +160,6 @@ class Items:
         self._shared = bool((slots[1:] == slots[:-1]).any())
         self._counts = np.bincount(slots, minlength=slot_count) if self._shared else np.zeros(0, np.intp)
         self._starts = self._counts.cumsum() - self._counts
-        self._only = np.full(slot_count, -1, np.intp)
+        self._only = np.full(slot_count, -1, np.int32)
         self._only[slots] = self._by_slot
         self._stale = False

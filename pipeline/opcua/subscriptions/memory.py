@@ -7,6 +7,7 @@ second share, and the largest of them gives way when that share or the whole bud
 
 from collections.abc import Callable
 
+from pipeline.opcua.encoding.packing import Packed
 from pipeline.opcua.subscriptions.items import Items
 from pipeline.opcua.subscriptions.queues import NotificationQueue
 from pipeline.publisher.budget import Budget
@@ -125,12 +126,12 @@ class Retransmission:
     """The messages that a client has not acknowledged, oldest first, by sequence number."""
 
     def __init__(self, memory: SessionMemory) -> None:
-        self.messages: dict[int, list[bytes]] = {}
+        self.messages: dict[int, list[Packed]] = {}
         self.sheddable = 0
         self._memory = memory
         memory.holders.add(self)
 
-    def keep(self, sequence: int, message: list[bytes]) -> None:
+    def keep(self, sequence: int, message: list[Packed]) -> None:
         """Older messages make room for it. Values that have yet to be sent do not."""
         if len(self.messages) == MAX_UNACKNOWLEDGED:
             self.shed()
@@ -160,5 +161,5 @@ class Retransmission:
         self._memory.leave(self)
 
 
-def _bytes_of(message: list[bytes]) -> int:
+def _bytes_of(message: list[Packed]) -> int:
     return _MESSAGE_BYTES + sum(map(len, message))

@@ -113,7 +113,8 @@ class Monitoring:
             elif slot != NO_SLOT:
                 items.name[row], items.aliased[row] = names[at], True
             if at in ranges:
-                items.ranged[row], items.index_range[row] = True, ranges[at]
+                items.ranged[row] = True
+                items.put("index_range", row, ranges[at])
         self._apply(subscription, draft, good, rows, timestamps)
         draft.results["id"][good] = items.ids(rows)
         self.send_current(rows)
@@ -137,7 +138,7 @@ class Monitoring:
         self._apply(subscription, draft, good, row_of[good], timestamps)
         for queue in (subscription.queues.ready, subscription.queues.parked):
             queue.resized(rows)
-        items.due[rows] = 0
+        items.put("due", rows, 0)
         self._engine.read(rows[items.held[rows]])
         return wire.item_results(draft.results, draft.filter_results)
 
@@ -216,10 +217,8 @@ class Monitoring:
 
     def _rescale(self) -> None:
         """Follow the tags' ranges with the percent deadbands."""
-        rows = np.flatnonzero(self._items.percent)
-        self._items.deadband[rows] = (
-            np.nan_to_num(self._spans(self._items.slot[rows])) * self._items.percent[rows] / 100
-        )
+        items, rows = self._items, np.flatnonzero(self._items.percent)
+        items.put("deadband", rows, np.nan_to_num(self._spans(items.slot[rows])) * items.percent[rows] / 100)
 
     def _refuse(self, rows: Slots, exists: NDArray[np.bool_]) -> None:
         if len(rows):
@@ -330,9 +329,12 @@ class Monitoring:
         sizes = np.where(kinds == EVENT, for_events, np.clip(wanted, 1, MAX_QUEUE_SIZE))
 
         items.handle[rows], items.discard_oldest[rows] = asked["handle"], asked["discard"]
-        items.interval[rows], items.queue_size[rows], items.timestamps[rows] = milliseconds / 1000, sizes, timestamps
-        items.trigger[rows] = draft.trigger[good]
-        items.deadband[rows], items.percent[rows] = draft.deadband[good], draft.percent[good]
+        items.queue_size[rows], items.timestamps[rows], items.trigger[rows] = sizes, timestamps, draft.trigger[good]
+        items.put("interval", rows, milliseconds / 1000)
+        items.put("deadband", rows, draft.deadband[good])
+        items.put("percent", rows, draft.percent[good])
         draft.results["interval"][good], draft.results["queue"][good] = milliseconds, sizes
+        if (kinds == EVENT).any():
+            items.writable("last_encoded")  # where each notes its last event
         for at, row in zip(good[kinds != TAG].tolist(), rows[kinds != TAG].tolist(), strict=True):
             self._nodes.put(row, draft.nodes[at])

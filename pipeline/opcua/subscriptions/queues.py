@@ -20,7 +20,8 @@ OVERFLOW = 0x480  # InfoType DataValue, and its Overflow bit
 ROW_BYTES = 40  # about what a row takes, in memory or encoded, without its string or array
 _PART_BYTES = 1024  # the empty columns of a part
 _SPARE_PARTS = 32
-_JOINED_ROWS = 8192  # small parts are joined up to this
+_LONG_PART = 4096  # rows. Such a part is packed sooner as it is than joined to others
+_JOINED_ROWS = 16384  # shorter parts are joined up to this
 _CEILINGS = [int(2 ** (step / 8)) for step in range(320, -1, -1)]  # bytes of one item's queue
 
 
@@ -50,7 +51,7 @@ class NotificationQueue:
         self._parts.append(values)
         self.nbytes += _bytes_of(values)
         self._count(values, 1)
-        if (over := self._counts[values.where] > self._items.queue_size[values.where]).any():
+        if np.count_nonzero(over := self._counts[values.where] > self._items.queue_size[values.where]):
             self._overfull.append(values.keys[over])
         if len(self._parts) > self._most_parts:
             self._join_small_parts()
@@ -76,29 +77,25 @@ class NotificationQueue:
         self._counts[rows] = 0
         return removed
 
-    def pop(self, count: int, size: int) -> DataValues:
-        """The oldest values: at least one, and otherwise at most `count` and `size` encoded bytes."""
+    def pop(self, count: int, size: int) -> list[DataValues]:
+        """The oldest values, in parts: at least one, and otherwise at most `count` and `size` encoded bytes."""
         self.settle()
-        count = max(1, min(count, size // ROW_BYTES))
-        parts, found, room = [], 0, size
-        while self._parts and found < count and room > 0:
-            parts.append(self._take(last=False))
-            found += len(parts[-1])
-            room -= parts[-1].encoded_bytes
-        values = DataValues.join(parts)
-        if values.encoded is not None:
-            ends = (values.take(slice(count)).encoded_sizes() + ROW_BYTES).cumsum()
-            count = max(1, int(np.searchsorted(ends, size, "right")))
-        if count < len(values):
-            rest = values.take(slice(count, None))
-            if rest.encoded is not None:
-                rest.encoded = rest.encoded.copy()  # a view would keep the strings and arrays that have left
-            self._put(rest, last=False)
-            values = values.take(slice(count))
-        self._count(values, -1)
+        parts: list[DataValues] = []
+        while self._parts:
+            part = self._take(last=False)
+            fitting = max(min(count, _rows_within(part, size)), 0 if parts else 1)
+            if fitting < len(part):
+                self._put(_from_row(part, fitting), last=False)
+                parts += [part.take(slice(fitting))] if fitting else []
+                break
+            parts.append(part)
+            count, size = count - len(part), size - ROW_BYTES * len(part) - part.encoded_bytes
+        parts = _joined(parts)
+        for part in parts:
+            self._count(part, -1)
         if not self._parts:
             self._most_parts = _SPARE_PARTS
-        return values
+        return parts
 
     def settle(self) -> None:
         """Enforce the items' queue sizes."""
@@ -163,19 +160,8 @@ class NotificationQueue:
             self._put(part, from_end)
 
     def _join_small_parts(self) -> None:
-        runs: list[list[DataValues]] = []
-        room = 0
-        while self._parts:
-            part = self._take(last=False)
-            if len(part) > room:
-                runs.append([])
-                room = _JOINED_ROWS
-            runs[-1].append(part)
-            room -= len(part)
-        for run in runs:
-            joined = DataValues.join(run)
-            joined.encoded_bytes = sum(part.encoded_bytes for part in run)  # so that they are not measured again
-            self._put(joined, last=True)
+        for part in _joined([self._take(last=False) for _ in range(len(self._parts))]):
+            self._put(part, last=True)
         self._most_parts = len(self._parts) + _SPARE_PARTS
 
     def _take(self, last: bool) -> DataValues:
@@ -193,6 +179,37 @@ class NotificationQueue:
             self._counts[values.where] += step
         else:
             np.add.at(self._counts, values.keys, np.int32(step))
+
+
+def _joined(parts: list[DataValues]) -> list[DataValues]:
+    runs: list[list[DataValues]] = []
+    room = 0
+    for part in parts:
+        rows = _JOINED_ROWS if len(part) >= _LONG_PART else len(part)
+        if rows > room:
+            runs.append([])
+            room = _JOINED_ROWS
+        runs[-1].append(part)
+        room -= rows
+    return list(map(DataValues.join, runs))
+
+
+def _rows_within(part: DataValues, size: int) -> int:
+    """How many of its first rows fit into so many encoded bytes, or more if all do."""
+    rows = (size - part.encoded_bytes) // ROW_BYTES
+    if rows >= len(part) or part.encoded is None:
+        return rows
+    ends = (part.take(slice(max(size, 0) // ROW_BYTES)).encoded_sizes() + ROW_BYTES).cumsum()
+    return int(np.searchsorted(ends, size, "right"))
+
+
+def _from_row(part: DataValues, first: int) -> DataValues:
+    if not first:
+        return part
+    rest = part.take(slice(first, None))
+    if rest.encoded is not None:
+        rest.encoded = rest.encoded.copy()  # a view would keep the strings and arrays that have left
+    return rest
 
 
 def _bytes_of(part: DataValues) -> int:

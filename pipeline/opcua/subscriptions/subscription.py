@@ -14,8 +14,8 @@ from dataclasses import replace
 import numpy as np
 from asyncua import ua
 
-from pipeline.opcua.encoding.packing import DataValues, pack
-from pipeline.opcua.encoding.wire import EMPTY, ticks_now
+from pipeline.opcua.encoding.packing import DataValues, Packed, no_variants, pack
+from pipeline.opcua.encoding.wire import EMPTY, INT32, ticks_now
 from pipeline.opcua.sessions import Request, Session
 from pipeline.opcua.subscriptions import wire
 from pipeline.opcua.subscriptions.coalescer import Coalescer, Timer
@@ -104,16 +104,16 @@ class Subscription:
         self.queues.close()
         self.sent.close()
 
-    def answer(self, room: int) -> list[bytes]:
+    def answer(self, room: int) -> list[Packed]:
         """A PublishResponse up to its results: notifications if there are any, else a keep-alive."""
         self._greeted, self.last_sent = True, time.monotonic()
         if self.has_news:
             room = max(ROW_BYTES, room - _OVERHEAD)
-            values = self.queues.ready.pop(self.max_notifications or room, min(room, MAX_MESSAGE_BYTES))
+            popped = self.queues.ready.pop(self.max_notifications or room, min(room, MAX_MESSAGE_BYTES))
             self.queues.shrunk()
-            parts = message(self.sequence, self._encode(values, room))
+            parts = message(self.sequence, self._encode(popped, room))
             self.sent.keep(self.sequence, parts)
-            self.notifications += len(values)
+            self.notifications += sum(map(len, popped))
             self.sequence = self.sequence % 0xFFFFFFFF + 1
             self.timer.no_later_than(self._cycle_after(self.last_sent))
         else:
@@ -150,19 +150,27 @@ class Subscription:
             return self.used + min(lifetime, MAX_ORPHAN_SECONDS)
         return (time.monotonic() if self.publish_queue.requests else max(self.used, self.publish_queue.used)) + lifetime
 
-    def _encode(self, values: DataValues, room: int) -> list[list[bytes]]:
+    def _encode(self, popped: list[DataValues], room: int) -> list[list[Packed]]:
         items, notifications = self._engine.items, []
-        if values.encoded is not None:
-            if len(values) == 1 and len(values.encoded[0]) > room:
-                lost = OVERFLOW if values.types[0] == EVENT_FIELDS else _Codes.BadEncodingLimitsExceeded
-                values = replace(values, status=np.array([lost], np.uint32), encoded=np.array([b""], object))
-            if (events := values.types == EVENT_FIELDS).any():
-                notifications.append(self._encode_events(values.take(events)))
-                values = values.take(~events)
-        if len(values):
-            rows = values.where
-            body = struct.pack("<i", len(values)), pack(values, items.timestamps[rows], items.handle[rows]), EMPTY
-            notifications.append(wire.notification(_Ids.DataChangeNotification_Encoding_DefaultBinary, *body))
+        events: list[bytes] = []
+        changes: list[Packed] = []
+        count, has_events = 0, False
+        for values in popped:
+            if values.encoded is not None:
+                if len(values) == 1 and len(values.encoded[0]) > room:
+                    lost = OVERFLOW if values.types[0] == EVENT_FIELDS else _Codes.BadEncodingLimitsExceeded
+                    values = replace(values, status=np.array([lost], np.uint32), encoded=no_variants(1))
+                if np.count_nonzero(of_events := values.types == EVENT_FIELDS):
+                    events += self._encode_events(values.take(of_events))
+                    values, has_events = values.take(~of_events), True
+            changes.append(pack(values, items.timestamps[values.where], items.handle[values.where]))
+            count += len(values)
+        if has_events:
+            body = INT32.pack(len(events)), b"".join(events)
+            notifications.append(wire.notification(_Ids.EventNotificationList_Encoding_DefaultBinary, *body))
+        if count:
+            changes = [INT32.pack(count), *changes, EMPTY]
+            notifications.append(wire.notification(_Ids.DataChangeNotification_Encoding_DefaultBinary, *changes))
         return notifications
 
     def _encode_events(self, values: DataValues) -> list[bytes]:
@@ -173,8 +181,7 @@ class Subscription:
             if status & OVERFLOW:
                 lists.insert(0 if items.discard_oldest[row] else 1, self._events.overflow_fields(row))
             events += [struct.pack("<I", items.handle[row]) + fields for fields in lists if fields]
-        body = struct.pack("<i", len(events)), b"".join(events)
-        return wire.notification(_Ids.EventNotificationList_Encoding_DefaultBinary, *body)
+        return events
 
 
 class PublishQueue:
@@ -189,7 +196,7 @@ class PublishQueue:
         self._result_bytes = 0
         self._spent = 0.0  # on messages, since the event loop last looked at its sockets
         self._in_line = False
-        self._farewells: deque[list[bytes]] = deque(maxlen=MAX_PUBLISH_REQUESTS)
+        self._farewells: deque[list[Packed]] = deque(maxlen=MAX_PUBLISH_REQUESTS)
 
     def publish(self, request: Request, results: bytes) -> None:
         self.requests.append((request, results))
@@ -258,7 +265,7 @@ class PublishQueue:
         self._result_bytes -= len(self.requests[0][1])
         return self.requests.popleft()
 
-    def _answer(self, taken: int) -> list[bytes]:
+    def _answer(self, taken: int) -> list[Packed]:
         subscription = max(self.late, key=lambda late: late.priority)
         del self.late[subscription]
         parts = subscription.answer(self.session.max_response - taken)
@@ -271,7 +278,7 @@ def publish_head(subscription_id: int, available: list[int], more: bool) -> byte
     return struct.pack(f"<Ii{len(available)}I?", subscription_id, len(available), *available, more)
 
 
-def message(sequence: int, notifications: list[list[bytes]]) -> list[bytes]:
+def message(sequence: int, notifications: list[list[Packed]]) -> list[Packed]:
     """A NotificationMessage, in parts."""
     head = struct.pack("<Iqi", sequence, ticks_now(), len(notifications))
     return [head, *(part for notification in notifications for part in notification)]

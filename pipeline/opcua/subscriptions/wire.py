@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from pipeline.model.types import Statuses
 from pipeline.opcua.asyncua_adapter import decoding
+from pipeline.opcua.encoding.packing import Packed
 from pipeline.opcua.encoding.wire import EMPTY, INT32, STRING_FORM, STRING_ID
 
 NO_OBJECT = b"\0\0\0"  # a null ExtensionObject
@@ -152,6 +153,6 @@ def item_results(records: NDArray[Any], filter_results: dict[int, bytes]) -> byt
     return b"".join(record.tobytes()[:-3] + filter_results.get(at, NO_OBJECT) for at, record in enumerate(records))
 
 
-def notification(type_id: int, *body: bytes) -> list[bytes]:
+def notification(type_id: int, *body: Packed) -> list[Packed]:
     """An ExtensionObject, in parts."""
     return [struct.pack("<BBHBi", 1, 0, type_id, 1, sum(map(len, body))), *body]

@@ -13,7 +13,7 @@ from pipeline.model.batch import Batch
 from pipeline.model.status import BAD
 from pipeline.model.table import TagTable
 from pipeline.model.types import ARRAY, DataType, to_bits
-from pipeline.opcua.encoding.packing import encode_boxed
+from pipeline.opcua.encoding.packing import DataValues, encode_boxed
 from pipeline.opcua.subscriptions import engine
 from pipeline.opcua.subscriptions.engine import ItemEngine
 from pipeline.opcua.subscriptions.items import DISABLED, ON_STATUS, ON_TIMESTAMP, REPORTING, SAMPLING
@@ -43,7 +43,7 @@ class Rig:
     def add(self, owner, slots, **columns):
         rows = self.items.allocate(len(slots), owner)
         for name, value in ({"slot": slots, "mode": REPORTING, "queue_size": 1, "trigger": 1} | columns).items():
-            getattr(self.items, name)[rows] = value
+            self.items.put(name, rows, value)
         self.items.reindex(rows)
         self.engine.restart(rows)
         self.engine.read(rows)
@@ -55,7 +55,7 @@ class Rig:
 
     def pop(self, owner, count=10**6):
         log = self.engine.queues[owner].ready
-        return log.pop(count, 2**30) if log else None
+        return DataValues.join(log.pop(count, 2**30)) if log else None
 
 
 def batch_of(samples):
@@ -266,7 +266,7 @@ def test_python_calls_do_not_grow_with_the_values():
         for slot in range(size):
             rig.emit(floats([slot], 1))
 
-    assert calls(20_000, in_bulk) == calls(500, in_bulk)
+    assert calls(40_000, in_bulk) == calls(5000, in_bulk)
     assert calls(20, singly) > calls(10, singly)
 
 
@@ -329,7 +329,7 @@ def test_an_item_that_misses_a_change_while_it_is_put_off_has_the_overflow_bit(m
 
 def test_held_changes_of_a_crowd_are_released_in_turns(monkeypatch):
     rig = crowd(monkeypatch, deadband=0.5, interval=1.0)
-    rig.items.due[:] = 1.0
+    rig.items.put("due", slice(None), 1.0)
     rig.emit(batch_of({4: ((7, 0), 0, 2)}))
     rig.engine.release(2.0)
     assert len(rig.pop(2)) == 1 and len(rig.engine.queues[1].ready) <= 500

@@ -1,0 +1,28 @@
+"""Columns that hold one value throughout, as most columns of one poll do."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+def condensed(column: NDArray[Any]) -> Any:
+    """The integer that every row holds, or else the column. Arithmetic takes either."""
+    if not len(column) or (first := column.item(0)) != column.item(-1):
+        return column
+    if column.strides == (0,):
+        return first
+    data = column.tobytes()  # comparing bytes takes a fraction of the time of a NumPy reduction
+    return first if data.startswith(memoryview(data)[column.itemsize :]) else column
+
+
+def all_are(column: NDArray[Any], value: int) -> bool:
+    """For a column of integers that is not empty."""
+    return isinstance(sole := condensed(column), int) and sole == value
+
+
+def repeated(one: NDArray[Any], count: int) -> NDArray[Any]:
+    """A column that cannot be written and takes no memory, from an array of one row."""
+    column = np.ndarray(count, one.dtype, one, strides=(0,))
+    column.setflags(write=False)
+    return column
