@@ -22,15 +22,18 @@ class Timer:
     def __init__(self, ring: Callable[[], None]) -> None:
         self._ring = ring
         self._loop = asyncio.get_running_loop()
-        self._handle: asyncio.TimerHandle | None = None
+        self._handle: asyncio.Handle | None = None
         self._when = math.inf
 
     def no_later_than(self, when: float) -> None:
         if when < self._when:
             self.cancel()
             self._when = when
-            # The event loop rounds to milliseconds, and must not ring early.
-            self._handle = self._loop.call_later(max(0.0, when - time.monotonic()) + 0.001, self._fire)
+            if (delay := when - time.monotonic()) > 0:
+                # The event loop rounds to milliseconds, and must not ring early.
+                self._handle = self._loop.call_later(delay + 0.001, self._fire)
+            else:
+                self._handle = self._loop.call_soon(self._fire)
 
     def cancel(self) -> None:
         if self._handle:

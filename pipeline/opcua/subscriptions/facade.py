@@ -17,7 +17,7 @@ from pipeline.opcua.subscriptions.registry import Registry
 from pipeline.opcua.subscriptions.service import SubscriptionServices
 from pipeline.opcua.subscriptions.subscription import Subscription
 from pipeline.publisher.hub import Hub, ReloadDiff
-from pipeline.runtime.turns import Turn
+from pipeline.runtime.turns import Turn, run_steps
 
 _Ids, _Codes = ua.ObjectIds, ua.StatusCodes
 
@@ -84,7 +84,7 @@ class Subscriptions:
         return [ua.Variant(column.tolist(), ua.VariantType.UInt32) for column in columns]
 
     async def resend(self, call: Call) -> None:
-        self._monitoring.resend(self._argument(call.session, *call.arguments))
+        await run_steps(self._monitoring.resend(self._argument(call.session, *call.arguments)))
 
     def session_closed(self, session: Session, delete_subscriptions: bool) -> None:
         self._registry.session_closed(session, delete_subscriptions)

@@ -7,6 +7,7 @@ A sparse column is for an option that many plants never use. It takes no memory,
 gives some item a value in it, or `writable` is called.
 """
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,7 @@ TAG, NODE, EVENT = range(3)
 NO_SLOT = -1
 NEVER_SENT = 0xFF  # as a last type, it differs from that of any value
 MAX_ROWS = (1 << 24) - 1
+_ROWS_A_TURN = 2**15
 _SPARSE = ("interval", "due", "deadband", "percent", "index_range", "last_encoded")
 
 
@@ -81,7 +83,7 @@ class Items:
                     setattr(self, name, np.broadcast_to(np.zeros(1, column.dtype), size + extra))
                 else:
                     column.resize(size + extra, refcheck=False)  # in place, since copying would hold the loop
-            fresh = np.arange(size + extra - 1, size - 1, -1, np.int32)
+            fresh = np.arange(size + extra - 1, size - 1, -1, dtype=np.int32)
             self._free = np.pad(np.concatenate([fresh, self._free[: size - self.count]]), (0, self.count))
         top = len(self.owner) - self.count
         rows = self._free[top - count : top][::-1].astype(np.intp)
@@ -130,6 +132,12 @@ class Items:
 
     def of(self, owner: int) -> Slots:
         return np.flatnonzero(self.owner == owner)
+
+    def pieces_of(self, owner: int) -> Iterator[Slots]:
+        """The same, a turn's work at a time. Items may come and go between two pieces."""
+        for start in range(0, len(self.owner), _ROWS_A_TURN):
+            if len(rows := np.flatnonzero(self.owner[start : start + _ROWS_A_TURN] == owner)):
+                yield rows + start
 
     def reindex(self, rows: Slots) -> None:
         """Call after a change to their slot or mode."""

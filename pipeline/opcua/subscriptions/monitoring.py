@@ -26,6 +26,7 @@ from pipeline.opcua.subscriptions.nodes import NODE_ITEM_BYTES, NodeItem
 from pipeline.opcua.subscriptions.registry import Registry
 from pipeline.opcua.subscriptions.subscription import MAX_INTERVAL, Subscription
 from pipeline.publisher.hub import Hub
+from pipeline.runtime.turns import Steps
 
 MAX_QUEUE_SIZE = 10_000
 EVENT_QUEUE_SIZE, MAX_EVENT_QUEUE_SIZE = 10_000, 100_000
@@ -169,9 +170,20 @@ class Monitoring:
         lost = rows[(items.kind[rows] == TAG) & (items.slot[rows] == NO_SLOT)]
         self._refuse(lost, np.array([name in self._table.slot_of for name in items.name[lost]], np.bool_))
 
-    def resend(self, subscription: Subscription) -> None:
-        items, rows = self._items, self._items.of(subscription.key)
-        self.send_current(rows[(items.mode[rows] == REPORTING) & (items.ready[rows] == 0)])
+    def resend(self, subscription: Subscription) -> Steps[None]:
+        """The subscription sends nothing meanwhile, so that its next message begins the whole set."""
+        items = self._items
+        subscription.edits += 1
+        try:
+            for rows in items.pieces_of(subscription.key):
+                if self._registry.by_key.get(subscription.key) is not subscription:
+                    return
+                self._registry.coalescer.flush()
+                self.send_current(rows[(items.mode[rows] == REPORTING) & (items.ready[rows] == 0)])
+                yield
+        finally:
+            subscription.edits -= 1
+            subscription.wake()
 
     def check_rights(self, subscription: Subscription) -> None:
         """Follow the rights of the session's user, if they have changed."""

@@ -78,7 +78,7 @@ class SubscriptionServices:
                     taken.append(subscription)
                     self._monitoring.check_rights(subscription)
                     if send_initial:
-                        self._monitoring.resend(subscription)
+                        yield from self._monitoring.resend(subscription)
                     results[number] = EMPTY + wire.integers(list(subscription.sent.messages))
                 yield
         finally:

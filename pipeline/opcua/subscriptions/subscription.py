@@ -1,6 +1,9 @@
 """Subscriptions, and the Publish requests that they answer (OPC 10000-4, 5.13.1).
 
 Keep-alive and lifetime are kept as times, not counted in cycles, so an idle subscription sleeps until one is due.
+
+A client that asks for the shortest interval wants no delay. Its cycles follow its changes in place of a fixed grid, at
+the same average rate.
 """
 
 import asyncio
@@ -26,6 +29,7 @@ from pipeline.opcua.subscriptions.queues import OVERFLOW, ROW_BYTES
 from pipeline.runtime.turns import TURN, next_turn
 
 MIN_INTERVAL, MAX_INTERVAL = 0.01, 3600.0
+_PACE = 0.97  # of the shortest interval, so that cycles that fell behind polls of the same rate catch up
 MAX_ORPHAN_SECONDS = 300.0  # how long a subscription without a session waits to be transferred
 MAX_PUBLISH_REQUESTS = 128  # of one session
 _MAX_RESULT_BYTES = 1 << 16  # of the acknowledgements of all those
@@ -65,6 +69,7 @@ class Subscription:
         self.sequence = 1  # of the next message
         self.used = self._began = self.last_sent = time.monotonic()
         self._greeted = False
+        self._paced = 0.0  # when the next cycle would be due, had none been early
 
     def configure(self, milliseconds: float, lifetime: int, keep_alive: int, most: int, priority: int) -> bytes:
         """Returns the revised values."""
@@ -84,10 +89,15 @@ class Subscription:
     def has_news(self) -> bool:
         return self.enabled and not self.edits and bool(self.queues.ready)
 
+    @property
+    def _eager(self) -> bool:
+        return self.interval == MIN_INTERVAL
+
     def wake(self) -> None:
         """Run the next publishing cycle."""
         if self.has_news and self.publish_queue and self not in self.publish_queue.late:
-            self.timer.no_later_than(self._cycle_after(time.monotonic()))
+            now = time.monotonic()
+            self.timer.no_later_than(max(now, self._paced - self.interval) if self._eager else self._cycle_after(now))
 
     def attach(self, publish_queue: "PublishQueue | None") -> None:
         if self.publish_queue:
@@ -115,7 +125,7 @@ class Subscription:
             self.sent.keep(self.sequence, parts)
             self.notifications += sum(map(len, popped))
             self.sequence = self.sequence % 0xFFFFFFFF + 1
-            self.timer.no_later_than(self._cycle_after(self.last_sent))
+            self.timer.no_later_than(self._keep_alive_time() if self._eager else self._cycle_after(self.last_sent))
         else:
             parts = message(self.sequence, [])
             self.timer.no_later_than(self._keep_alive_time())
@@ -131,6 +141,8 @@ class Subscription:
         if self.publish_queue:
             self._coalescer.flush()
             if self.has_news or not self._greeted or now >= self._keep_alive_time():
+                if self.has_news and self not in self.publish_queue.late:
+                    self._paced = max(self._paced, now) + _PACE * MIN_INTERVAL
                 self.publish_queue.late.setdefault(self, now)
                 self.timer.cancel()  # the flush may have asked for a cycle that this one makes needless
                 self.publish_queue.serve()

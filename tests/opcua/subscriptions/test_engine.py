@@ -18,6 +18,7 @@ from pipeline.opcua.subscriptions import engine
 from pipeline.opcua.subscriptions.engine import ItemEngine
 from pipeline.opcua.subscriptions.items import DISABLED, ON_STATUS, ON_TIMESTAMP, REPORTING, SAMPLING
 from pipeline.opcua.subscriptions.memory import Queues, SessionMemory
+from pipeline.opcua.subscriptions.queues import ROW_BYTES
 from pipeline.publisher.budget import Budget
 
 TAGS = [
@@ -350,3 +351,46 @@ def test_many_subscriptions_on_one_tag_are_served_in_turns_and_may_end_meanwhile
     rig.engine.delete(302, rig.items.of(302))
     catch_up(rig)
     assert [owner for owner, each in queues.items() if not each.ready] == [1, 2, 302]
+
+
+def test_a_message_keeps_to_its_limits_and_its_order_across_long_and_short_parts():
+    rig, sizes = Rig(6000), [5000, 10, 20, 6000, 1]
+    rig.emit(floats(np.arange(6000), 0))
+    rig.add(1, np.arange(6000), queue_size=10)
+    rig.pop(1)
+    for value, size in enumerate(sizes, 1):
+        rig.emit(floats(np.arange(size), value))
+    queue = rig.engine.queues[1].ready
+    messages = [
+        queue.pop(5030, 2**30),
+        queue.pop(10**6, 4500 * ROW_BYTES),
+        queue.pop(10**6, 1),
+        queue.pop(10**6, 2**30),
+    ]
+    assert [list(map(len, parts)) for parts in messages] == [[5000, 30], [4500], [1], [1500]]
+    values = DataValues.join([part for parts in messages for part in parts])
+    assert values.bits.view(float).tolist() == np.repeat([1, 2, 3, 4, 5], sizes).tolist()
+    assert not queue and not queue.nbytes and not rig.items.ready.any()
+
+
+def test_options_take_no_memory_until_an_item_uses_them():
+    rig = Rig(1000)
+    rig.add(1, np.arange(1000), deadband=0.0, interval=0.0)
+    rig.emit(floats(np.arange(1000), 1))
+    rig.engine.delete(1, np.arange(10))
+    columns = "deadband", "interval", "due", "last_encoded", "index_range", "percent"
+    assert {getattr(rig.items, name).strides for name in columns} == {(0,)}
+    (row,) = rig.add(2, [5], deadband=0.5)
+    rig.add(2, np.arange(1000))
+    assert np.flatnonzero(rig.items.deadband).tolist() == [row] and len(rig.items.deadband) == len(rig.items.owner)
+
+
+def test_a_variable_that_stays_bad_is_reported_once():
+    rig = Rig()
+    rows = rig.items.allocate(1, 1)
+    rig.items.mode[rows], rig.items.queue_size[rows], rig.items.trigger[rows] = REPORTING, 10, 1
+    for _ in range(3):
+        values = DataValues.blank(rows, ARRAY)
+        values.status[:] = BAD
+        rig.engine.sample(values)
+    assert len(rig.pop(1)) == 1

@@ -411,3 +411,20 @@ async def test_a_value_that_is_still_being_fetched_is_the_first_notification(pla
         for now[0] in ua.Variant(True), waiting:
             changed()
         await seen.reaches({node_id.Identifier: [True, "BadWaitingForInitialData"]})
+
+
+async def test_values_are_sent_again_in_turns_and_items_may_end_meanwhile(plant, monkeypatch):
+    monkeypatch.setattr("pipeline.opcua.subscriptions.items._ROWS_A_TURN", 2)
+    names = [f"t{number}" for number in range(6)]
+    plant.set(" ".join(names), 1)
+    async with plant.watch(*(f"d.{name}" for name in names)) as seen:
+        await seen.reaches({f"d.{name}": [1] for name in names})
+        subscriptions = plant.server.subscriptions
+        subscription = subscriptions._registry.by_id[seen.subscription.subscription_id]
+        steps = subscriptions._monitoring.resend(subscription)
+        next(steps)
+        assert 0 < len(subscription.queues.ready) <= 2 and not subscription.has_news
+        await seen.subscription.unsubscribe(seen.results[5])
+        plant.set("t4", 2)
+        assert list(steps)
+        await seen.reaches({f"d.{name}": [1, 1] for name in names} | {"d.t4": [1, 2], "d.t5": [1]})
