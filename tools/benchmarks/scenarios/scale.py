@@ -1,4 +1,4 @@
-"""Ten times the main job, and its other shapes: many devices, few changes, fast polls."""
+"""Ten and twenty times the main job, and its other shapes: many devices, few changes, fast polls."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -24,6 +24,13 @@ def run(bench: Bench) -> Iterator[Row]:
     yield Row("500,000 tags: memory (PSS)", "MB", large.pss_megabytes, target=400)
     yield Row("500,000 tags: start to serving", "s", start_seconds, target=15)
 
+    million, _, state = serve(Load(devices=200))
+    yield Row("1,000,000 tags: delivered", "/s", million.per_second)
+    yield Row("1,000,000 tags: dropped", "", state["counters"]["dropped"], target=0)
+    yield Row("1,000,000 tags: polls skipped", "", sum(device["overruns"] for device in state["devices"]), target=0)
+    yield Row("1,000,000 tags: CPU", "cores", million.cores, target=2)
+    yield Row("1,000,000 tags: memory (PSS)", "MB", million.pss_megabytes)
+
     many, _, _ = serve(Load(devices=500, tags=30))
     yield Row("500 devices of 30 tags: CPU", "cores", many.cores, target=0.2)
     yield Row("500 devices of 30 tags: memory", "MB", many.megabytes, target=200)
@@ -40,4 +47,4 @@ def run(bench: Bench) -> Iterator[Row]:
     device = state["devices"][0]
     yield Row("5,000 tags every 10 ms: polls skipped", "%", 100 * device["overruns"] / device["cycles"], target=0)
     yield Row("5,000 tags every 10 ms: delivered", "/s", fast.per_second)
-    yield Row("5,000 tags every 10 ms: p99 from reply to client", "ms", fast.p99_ms)
+    yield Row("5,000 tags every 10 ms: p99 from reply to client", "ms", fast.p99_ms, target=3)
