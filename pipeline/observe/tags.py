@@ -14,6 +14,7 @@ from pipeline.model import status
 from pipeline.model.access import matcher
 from pipeline.model.batch import Batch
 from pipeline.model.errors import UserError
+from pipeline.model.selection import is_wild
 from pipeline.model.table import as_range, grown
 from pipeline.model.types import Mask, Objects, Slots, type_name
 from pipeline.publisher.diagnostics import why_lost
@@ -83,10 +84,11 @@ class TagQueries(Surface):
             raise UserError("the cursor is unknown or has expired; start again without one")
         frozen = self._use_snapshot(key) if key else None
         names = frozen.names if frozen else table.names
-        candidates = self._candidates(device, int(start), len(names), bad)
-        if not (frozen or "*" in pattern or "?" in pattern):
-            candidates = candidates[candidates == table.slot_of.get(pattern, -1)]
-        slots = await _search(names, candidates, pattern, limit + 1)
+        first, end = min(int(start), len(names)), len(names)
+        if not (frozen or is_wild(pattern)):
+            slot = table.slot_of.get(pattern, -1)
+            first, end = max(first, slot), slot + 1
+        slots = await _search(names, self._candidates(device, first, end, bad), pattern, limit + 1)
         more = len(slots) > limit
         wanted = np.array(slots[:limit], np.intp)
         page = frozen.values.take(wanted) if frozen else table.read(wanted)
@@ -117,7 +119,7 @@ class TagQueries(Surface):
         self._matches = {}
 
     def _candidates(self, device: str | None, start: int, end: int, bad: bool) -> Slots:
-        slots = self.hub.causes.bad_slots() if bad else np.arange(end)
+        slots = self.hub.causes.bad_slots() if bad else np.arange(start, end)
         if device is not None:
             if device not in self.hub.plan.devices:
                 raise UserError(f"no device named {device!r}")
@@ -184,30 +186,33 @@ async def _search(names: Objects, slots: Slots, pattern: str, most: int) -> list
     match = matcher(pattern)
     found: list[int] = []
     for start in range(0, len(slots), _NAMES_A_TURN):
-        hits = (slot for slot in slots[start : start + _NAMES_A_TURN].tolist() if names[slot] and match(names[slot]))
+        some = slots[start : start + _NAMES_A_TURN]
+        some = some[names[some].astype(np.bool_)]
+        hits = itertools.compress(some.tolist(), map(match, names[some].tolist()))
         found += itertools.islice(hits, most - len(found))
-        if len(found) == most:
+        if len(found) == most or start + _NAMES_A_TURN >= len(slots):
             break
         await asyncio.sleep(0)
     return found
 
 
 def _entries(hub: Hub, names: Objects, batch: Batch) -> list[dict[str, Any]]:
-    specs, causes = hub.table.specs, hub.causes.of(batch.slots)
-    times, types = batch.time.tolist(), batch.types.tolist()
+    times, types, codes = batch.time.tolist(), batch.types.tolist(), batch.status.tolist()
     time_texts = {when: iso_time(when) if when else None for when in set(times)}
     type_names = {code: type_name(code) for code in set(types)}
-    columns = batch.slots.tolist(), batch.values(), types, batch.status.tolist(), times, causes
+    qualities = {code: status.name_of(code) for code in set(codes)}
+    described = names[batch.slots].tolist(), hub.table.specs[batch.slots].tolist(), hub.causes.of(batch.slots)
+    columns = *described, batch.values(), types, codes, times
     return [
         {
-            "tag": names[slot],
+            "tag": name,
             "value": plain_value(value, kind),
-            "unit": specs[slot].unit,
+            "unit": spec.unit,
             "type": type_names[kind],
             "status": code,
-            "quality": status.name_of(code),
-            "cause": cause if status.is_bad(code) else None,  # a snapshot may be from before the tag went Bad
+            "quality": qualities[code],
+            "cause": cause if cause and status.is_bad(code) else None,  # a snapshot may be from before the tag went Bad
             "time": time_texts[when],
         }
-        for slot, value, kind, code, when, cause in zip(*columns, strict=True)
+        for name, spec, cause, value, kind, code, when in zip(*columns, strict=True)
     ]
