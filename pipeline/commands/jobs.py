@@ -11,8 +11,7 @@ from pydantic.alias_generators import to_snake
 
 from pipeline.commands.base import Answer, Arguments, Command, Request
 from pipeline.commands.refusal import Refusal, malformed
-from pipeline.jobs.api import JobError, JobService, Method, Query, Receipt, Response, State, parse_order
-from pipeline.runtime.turns import map_in_turns
+from pipeline.jobs.api import JobError, JobService, Method, Receipt, Response, State, parse_order
 
 _SMALL_ORDER = 200  # values, which are read in less time than a turn of the event loop
 
@@ -76,9 +75,8 @@ async def _search(service: JobService, request: Request, given: _Search) -> Answ
         raise malformed(f"states: choose from {', '.join(State.__members__)}")
     states = frozenset(State[name] for name in given.states or State.__members__)
     with _refusing():
-        query = Query(_station_of(request, given.station), states, latest=given.latest)
-        responses = await service.responses(request.identity, query)
-    return {"jobs": await map_in_turns(Response.as_json, responses)}
+        station = _station_of(request, given.station)
+        return {"jobs": await service.responses_as_json(request.identity, station, states, given.latest)}
 
 
 def _is_small(order: object) -> bool:

@@ -6,10 +6,10 @@ One that raises JobError changed nothing, unless the error is StoreDown.
 
 import asyncio
 import math
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 from weakref import WeakValueDictionary
 
 from pipeline.auth.audit import audit
@@ -21,15 +21,17 @@ from pipeline.jobs.rules.job import Job, Response, new_rev, now
 from pipeline.jobs.rules.orders import Order, storable
 from pipeline.jobs.rules.query import Query
 from pipeline.jobs.rules.rights import beyond, may_use
-from pipeline.jobs.rules.states import JobError, Method, Refusal, StoreDown, state_after, unknown_job
+from pipeline.jobs.rules.states import JobError, Method, Refusal, State, StoreDown, state_after, unknown_job
 from pipeline.jobs.store.command_ledger import CommandLedger
 from pipeline.jobs.store.connection import RedisConnection
 from pipeline.jobs.store.events import Events, Follower
-from pipeline.jobs.store.job_store import JobCommit, JobStore, Receipt
+from pipeline.jobs.store.job_store import JobCommit, JobStore, Listed, Receipt
 from pipeline.jobs.store.live import Listener, LiveQueries, LiveQuery
 from pipeline.jobs.store.recipe_store import RecipeClash, RecipeStore
 from pipeline.model.access import Identity, Role
 from pipeline.runtime.tracing import span
+
+L = TypeVar("L", Response, Listed)
 
 COMMAND_LINE = "cli"  # the `via` of `ringway jobs`
 MAX_LISTED = 64 * 2**20  # bytes of memory for one list of jobs, except on the command line
@@ -244,10 +246,21 @@ class JobService:
             return [job for job in await self.store.find(query, _most_listed(identity)) if _sees(identity, job, None)]
 
     async def responses(self, identity: Identity, query: Query) -> list[Response]:
+        return await self._list(identity, query, self.store.responses)
+
+    async def responses_as_json(
+        self, identity: Identity, station: str | None, states: frozenset[State], latest: int
+    ) -> list[dict[str, Any]]:
+        listed = await self._list(identity, Query(station, states, latest=latest), self.store.listed)
+        return [each.json for each in listed]
+
+    async def _list(
+        self, identity: Identity, query: Query, read: Callable[[list[str], float], Awaitable[list[L]]]
+    ) -> list[L]:
         _need(identity, Role.READ)
         async with self._lists:
-            responses = await self.store.responses(await self.store.candidates(query), _most_listed(identity))
-        found = {each.job.id: each for each in responses}
+            entries = await read(await self.store.candidates(query), _most_listed(identity))
+        found = {each.job.id: each for each in entries}
         jobs = query.select(each.job for each in found.values())
         return [found[job.id] for job in jobs if _sees(identity, job, None)]
 

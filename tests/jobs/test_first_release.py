@@ -3,7 +3,7 @@
 import shutil
 from pathlib import Path
 
-from pipeline.jobs.api import Query
+from pipeline.jobs.api import Query, State
 from tests.support.jobs import ADMIN, Cell, RedisServer
 
 DUMP = Path(__file__).with_name("stored_by_first_release.rdb")
@@ -25,6 +25,8 @@ async def test_its_jobs_recipes_and_events_open_whole(tmp_path):
                 ("stored", "NotAllowedToStart"),
             ]
             assert [job.id for job in await cell.service.find(ADMIN, Query(parameter=("lot", "L-2")))] == ["stored"]
+            listed = await cell.service.responses_as_json(ADMIN, None, frozenset(State), 10)
+            assert listed == [each.as_json() for each in await cell.service.responses(ADMIN, Query())]
             position, _ = await cell.service.events.cursor("mqtt:gateway")
             assert [event.number for event in await cell.service.events.after(position)] == list(range(1, 9))
 

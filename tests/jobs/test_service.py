@@ -83,6 +83,20 @@ async def test_a_consumer_resumes_after_what_it_acknowledged(service):
     assert (event.number, event.cause, event.removed, event.user, event.job.id) == (2, "Cancel", True, "ada", "A")
 
 
+async def test_a_list_in_json_is_that_of_its_responses(service):
+    parameters = [{"id": "n", "value": 2**63, "children": {"x": [1.0, 1e-7, "é"]}}, {"id": "none"}]
+    whole = {"description": "ü", "start_time": "2030-01-01T00:00:00+02:00", "materials": [{"quantity": 1.5}]}
+    await service.call(ADMIN, Method.Store, parse_order({"id": "A", "parameters": parameters} | whole), "cell1")
+    for name in "BC":
+        await service.call(ADMIN, Method.Store, order(name, "label", 3), "cell2")
+        await service.call(ADMIN, Method.Abort, name, comment="no")
+    narrowed = Identity("nina", Role.READ, "test", ("cell2.*",))
+    for who, station, ids in (ADMIN, None, "AC"), (ADMIN, "cell1", "A"), (narrowed, None, "C"):
+        listed = await service.responses_as_json(who, station, frozenset(State), 1)
+        assert [job["id"] for job in listed] == list(ids)
+        assert repr(listed) == repr([each.as_json() for each in await service.responses(who, Query(station, latest=1))])
+
+
 async def test_a_full_station_takes_no_more(tmp_path, store_at):
     async with job_service(tmp_path, store_at, stations={"cell1": {"max_orders": 1}}) as service:
         await service.call(ADMIN, Method.Store, order("A"))

@@ -16,7 +16,7 @@ from datetime import datetime
 from functools import lru_cache
 from typing import Any, Literal, NamedTuple, TypeVar
 
-from pydantic_core import to_json
+from pydantic_core import from_json, to_json
 
 from pipeline.config.recipe import Recipe
 from pipeline.config.sections.jobs import JobsSettings
@@ -77,6 +77,11 @@ class Found(NamedTuple):
     job: Job | None
     first: Job | None  # what the change that left the call's receipt made of the job
     has_recipes: bool
+
+
+class Listed(NamedTuple):
+    job: Job  # its order has only its id
+    json: dict[str, Any]  # of the whole response
 
 
 class _Plan(NamedTuple):
@@ -192,6 +197,9 @@ class JobStore:
     async def responses(self, job_ids: list[str], most: float = math.inf) -> list[Response]:
         """Raises TooMuch if they would take more than `most` bytes, as does `find`."""
         return await self._records(job_ids, ("HGETALL",), _response, footprint_of_hash, most)
+
+    async def listed(self, job_ids: list[str], most: float = math.inf) -> list[Listed]:
+        return await self._records(job_ids, ("HGETALL",), _listed, footprint_of_hash, most)
 
     async def find(self, query: Query, most: float = math.inf) -> list[Job]:
         return query.select(await self._jobs(await self.candidates(query), most))
@@ -335,10 +343,18 @@ def value_fields(values: Mapping[str, Any]) -> dict[str, str]:
     return {f"value:{item.id}": item.model_dump_json(exclude_defaults=True) for item in parameters}
 
 
-def _response(fields: dict[str, str]) -> Response:
+def _listed(fields: dict[str, str]) -> Listed:
+    """An order is stored in its JSON form, so its thousands of parts need not become models on the way to a client."""
+    record = from_json(fields["job"], cache_strings="keys")
+    order = record["order"]
+    job = Job.model_validate(record | {"order": {"id": order["id"]}})
+    return Listed(job, _response(fields, job).as_json() | {"order": order})
+
+
+def _response(fields: dict[str, str], job: Job | None = None) -> Response:
     values = [Parameter.model_validate_json(fields[name]) for name in sorted(fields) if name.startswith("value:")]
     steps = Progress.model_validate_json(fields["progress"]).steps if "progress" in fields else ()
-    return Response(Job.model_validate_json(fields["job"]), {item.id: item for item in values}, tuple(steps))
+    return Response(job or Job.model_validate_json(fields["job"]), {item.id: item for item in values}, tuple(steps))
 
 
 def _microseconds(moment: datetime) -> int:
