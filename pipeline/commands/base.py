@@ -51,7 +51,7 @@ def parse_arguments(model: type[BaseModel], data: object) -> Any:
     except ValidationError as error:
         first = error.errors()[0]
         where = ".".join(str(key)[:60] for key in first["loc"]) or "the body"
-        why = "must be an object" if first["type"] == "model_type" else first["msg"]
+        why = "must be an object" if first["type"] in ("model_type", "dict_type") else first["msg"]
         raise malformed(f"{where}: {why} (it takes: {', '.join(model.model_fields) or 'nothing'})") from None
 
 

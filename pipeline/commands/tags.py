@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import numpy as np
 from pydantic import BeforeValidator, Field
 from pydantic_core import from_json
+from typing_extensions import TypedDict  # pydantic takes the standard one only from Python 3.12
 
 from pipeline.commands.base import Answer, Arguments, Command, Request, holding, need
 from pipeline.commands.refusal import Refusal
@@ -30,7 +31,9 @@ def _pairs(value: object) -> object:
     return [{"tag": tag, "value": item} for tag, item in value.items()] if isinstance(value, dict) else value
 
 
-class _Written(Arguments):
+class _Written(TypedDict):
+    """Not a model: ten thousand of those would bring on a full pass of the collector."""
+
     tag: str
     value: Any
 
@@ -105,11 +108,14 @@ async def _write(hub: Hub, turn: asyncio.Lock, request: Request, arguments: _Wri
     async def send(items: Sequence[_Written]) -> list[int]:
         table, writes = hub.table, []
         for item in items:
-            slot = table.slot_of.get(item.tag)
-            writes.append((item.tag, item.value if slot is None else from_plain(item.value, int(table.types[slot]))))
+            name, value = item["tag"], item["value"]
+            if isinstance(value, str | list) and (slot := table.slot_of.get(name)) is not None:
+                value = from_plain(value, int(table.types[slot]))
+            writes.append((name, value))
         return await hub.writes.write(request.identity, writes, request.origin)
 
-    _keep_to_subject(hub, request, [item.tag for item in arguments.values])
+    names = [item["tag"] for item in arguments.values]
+    _keep_to_subject(hub, request, names)
     codes = await in_pieces(turn, arguments.values, send)
-    results = zip(arguments.values, codes, strict=True)
-    return {"results": [{"tag": item.tag, "status": code, "name": status.name_of(code)} for item, code in results]}
+    results = zip(names, codes, strict=True)
+    return {"results": [{"tag": name, "status": code, "name": status.name_of(code)} for name, code in results]}

@@ -26,7 +26,7 @@ def tag_filter(patterns: Sequence[str]) -> Callable[[str], bool]:
 
 
 class DirtyTagQueue:
-    def __init__(self, table: TagTable, wants: Callable[[str], bool]) -> None:
+    def __init__(self, table: TagTable, wants: Callable[[str], object]) -> None:
         self.waiting = 0
         self.coalesced = 0
         self._names = table.names  # as before the next reload, which replaces the column
@@ -79,7 +79,8 @@ class DirtyTagQueue:
             if len(waiting := self._unjudged.popleft()) > PIECE:
                 self._unjudged.appendleft(waiting[PIECE:])
             slots = np.array(waiting[:PIECE], np.intp)
-            slots = slots[np.array([bool(name) and self._wants(name) for name in self._table.names[slots]], np.bool_)]
+            slots = slots[self._table.names[slots].astype(np.bool_)]
+            slots = slots[np.fromiter(map(bool, map(self._wants, self._table.names[slots].tolist())), np.bool_)]
             self.wanted[slots] = True
             self.offer(slots)
 

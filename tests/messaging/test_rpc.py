@@ -70,6 +70,30 @@ def test_only_heartbeat_needs_no_login(plant):
                 session.request(*call)
 
 
+def test_calls_that_come_together_are_answered_in_order_and_a_fault_is_told_last(plant):
+    with socket.create_connection(("127.0.0.1", plant[2]), PATIENCE) as connection:
+        texts = ["x" * (20_000 if number % 7 == 3 else number) for number in range(25)]
+        connection.sendall(b"".join(msgpack.packb([0, n, "heartbeat", [text]]) for n, text in enumerate(texts)))
+        messages = msgpack.Unpacker(connection.makefile("rb", 0))
+        assert [next(messages)[3]["timestamp"] for _ in texts] == texts
+        connection.sendall(msgpack.packb([0, 1, "heartbeat", []]) * 3 + b"\xc1")
+        assert list(messages)[-1][1] == "error"
+
+
+@pytest.mark.parametrize(
+    ("entry", "cause"),
+    [
+        (5, "values.0: must be an object"),
+        ({"tag": "oven.setpoint"}, "values.0.value: Field required"),
+        ({"tag": b"oven.setpoint", "value": 1}, "values.0.tag"),
+        ({"tag": "oven.setpoint", "value": 1, "unit": "K"}, "values.0.unit"),
+    ],
+)
+def test_a_wrong_entry_of_a_write_is_named(ann, entry, cause):
+    with pytest.raises(Refused, match=cause):
+        ann.request("write", [entry])
+
+
 def test_values_are_exact_both_ways(plant, ann):
     plant[1].set(2, math.nan, ">f4")
     assert ann.request("write", {"oven.total": 2**64 - 1}) == [{"tag": "oven.total", "status": 0, "name": "Good"}]

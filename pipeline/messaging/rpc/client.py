@@ -237,7 +237,8 @@ class Client:
         if not self.connection.share.take(size):
             raise Refusal("too_many", "this client has no memory left for one more subscription; end another")
         passes = tag_filter([*globs, *map(table.own_name, names)])
-        changes = DirtyTagQueue(table, lambda name: passes(name) and identity.may(Role.READ, name))
+        wants = (lambda name: passes(name) and identity.may(Role.READ, name)) if identity.patterns else passes
+        changes = DirtyTagQueue(table, wants)
         if not globs:
             changes.only(np.array([table.slot_of[name] for name in names], np.intp))
         number = next(self._numbers)

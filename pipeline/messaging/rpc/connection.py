@@ -8,7 +8,7 @@ import logging
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import cast
 
 from pipeline.commands.base import holding
@@ -43,6 +43,7 @@ class Connection(asyncio.Protocol):
         self._framer = Framer(max_size)
         self._input: deque[tuple[bytes, Origin]] = deque()
         self._input_size = 0
+        self._output = bytearray()  # small answers of this turn of the loop, which leave in one system call
         self._paused_at: float | None = None
         self._stopping = False
         self._starter: asyncio.Task[None] | None = None
@@ -92,8 +93,20 @@ class Connection(asyncio.Protocol):
         return not self._writable.is_set()
 
     def write(self, data: bytes) -> None:
+        if len(self.calls) > 1 and len(self._output) + len(data) <= _SMALL:
+            if not self._output:
+                asyncio.get_running_loop().call_soon(self._flush)
+            self._output += data
+            return
+        self._flush()
         if not self._transport.is_closing():
             self._transport.write(data)
+
+    def _flush(self) -> None:
+        if self._output:
+            data, self._output = self._output, bytearray()
+            if not self._transport.is_closing():
+                self._transport.write(data)
 
     async def writable(self) -> None:
         while self.stalled:
@@ -101,7 +114,7 @@ class Connection(asyncio.Protocol):
 
     async def send(self, data: bytes) -> None:
         """Returns once the client has taken most of it. Raises Refusal if its share cannot hold it until then."""
-        with holding(self.share, len(data) if len(data) > _SMALL else 0):
+        with holding(self.share, len(data)) if len(data) > _SMALL else nullcontext():
             self.write(data)
             await self.writable()
 
@@ -124,6 +137,7 @@ class Connection(asyncio.Protocol):
         await self.tasks.cancel()
         # Their buffers go now, and not when the collector next finds this connection.
         self._framer, self._starter = Framer(0), None
+        self._flush()
         self._transport.close()
         with suppress(TimeoutError):
             await asyncio.wait_for(asyncio.shield(self.hung_up), 1)
@@ -136,6 +150,7 @@ class Connection(asyncio.Protocol):
         self._input.clear()
         self._writable.set()
         self.share.close()
+        self._flush()
         if self._transport.get_write_buffer_size():
             self._transport.abort()  # a plain close would wait for ever for a client that does not read
         self._transport.close()
