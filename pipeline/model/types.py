@@ -7,6 +7,7 @@
 
 import struct
 from enum import IntEnum
+from functools import cache
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -64,6 +65,7 @@ _WIDE: dict[str, np.dtype[Any]] = {"b": np.dtype("u8"), "u": np.dtype("u8"), "i"
 _SCALARS = [struct.Struct({"i": "q", "f": "d"}.get(dtype.kind, "Q")) for dtype in _DTYPES]  # the same, for one value
 
 
+@cache  # a call of an enum is slow, and this is asked for each value that is written or shown
 def element_type(code: int) -> DataType:
     return DataType(code & (ARRAY - 1))
 
