@@ -92,7 +92,7 @@ def test_cip_replies(data):
 @given(damaged([struct_to_binary(ua.DataChangeNotification(CHANGES))]))
 def test_notifications_from_an_opc_ua_device(body):
     with suppress(LinkError), decoding():
-        rows, reading = columns.decode_notification(body, len(VALUES), 0)
+        rows, reading, _ = columns.decode_notification(body, len(VALUES), 0)
         assert len(rows) == len(reading.status) and ((rows >= 0) & (rows < len(VALUES))).all()
 
 

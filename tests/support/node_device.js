@@ -33,6 +33,14 @@ function fromVariant({ dataType, arrayType, value }) {
   return arrayType === ua.VariantArrayType.Array ? Array.from(value, one) : one(value);
 }
 
+// A variable below Undated/ has no source time, as on some servers.
+const notify = ua.MonitoredItem.prototype._makeDataChangeNotification;
+ua.MonitoredItem.prototype._makeDataChangeNotification = function (dataValue) {
+  const notification = notify.call(this, dataValue);
+  if (String(this.itemToMonitor.nodeId.value).startsWith("Undated/")) notification.value.sourceTimestamp = null;
+  return notification;
+};
+
 async function main() {
   const serverCertificateManager = new ua.OPCUACertificateManager({
     rootFolder: `${directory}/pki`, automaticallyAcceptUnknownCertificate: trusting,

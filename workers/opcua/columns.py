@@ -7,7 +7,7 @@ first; a value that merely looks like a handle costs one step and changes nothin
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from asyncua import ua
@@ -26,7 +26,7 @@ FIRST_HANDLE = _MARK << 24  # plus the row
 
 UNIX_EPOCH = 116_444_736_000_000_000  # in ticks of 100 ns since 1601
 _FARTHEST = 2**63 // 100  # ticks from 1970 that nanoseconds can hold
-_HAS_VALUE, _HAS_STATUS, _HAS_SOURCE_TIME = 1, 2, 4
+_HAS_VALUE, _HAS_STATUS, _HAS_SOURCE_TIME, _HAS_SERVER_TIME, _HAS_SOURCE_PICOSECONDS = 1, 2, 4, 8, 16
 _HAS_DIMENSIONS = 0x40
 _BYTE_STRING, _LOCALIZED_TEXT = 15, 21
 _PADDING = bytes(48)
@@ -54,7 +54,16 @@ class Encoded:
         self.count = max(0, int.from_bytes(body[:4], "little", signed=True))
 
 
-def decode_notification(body: bytes, items: int, now: int, texts: Texts | None = None) -> tuple[Slots, Reading]:
+class Undated(NamedTuple):
+    """The values that have no source time."""
+
+    entries: Slots
+    server_times: Times  # 0 where there is none either
+
+
+def decode_notification(
+    body: bytes, items: int, now: int, texts: Texts | None = None
+) -> tuple[Slots, Reading, Undated | None]:
     """The row of each value, and the values in their order. Raises ValueError if the message makes no sense."""
     data = Encoded(body)
     starts = np.flatnonzero(data.bytes[7 : len(body)] == _MARK) + 8  # of the DataValues, just after their handles
@@ -84,7 +93,7 @@ def decode_notification(body: bytes, items: int, now: int, texts: Texts | None =
         raise ValueError("a value that is cut short")
     if data.count != len(starts):
         starts, tails, rows = starts[true], tails[true], rows[true]
-    return rows, _columns(data, starts, tails, now, rows, texts)
+    return rows, *_columns(data, starts, tails, now, rows, texts)
 
 
 def decode_results(body: bytes, now: int, rows: Slots | None = None, texts: Texts | None = None) -> Reading:
@@ -99,19 +108,26 @@ def decode_results(body: bytes, now: int, rows: Slots | None = None, texts: Text
     if at > len(body):
         raise ValueError("a value that is cut short")
     starts, tails = np.array(spans, np.intp).reshape(-1, 2).T
-    return _columns(data, starts, tails, now, np.arange(len(starts)) if rows is None else rows, texts)
+    return _columns(data, starts, tails, now, np.arange(len(starts)) if rows is None else rows, texts)[0]
 
 
-def _columns(data: Encoded, starts: Slots, tails: Slots, now: int, tag_rows: Slots, texts: Texts | None) -> Reading:
+def _columns(
+    data: Encoded, starts: Slots, tails: Slots, now: int, tag_rows: Slots, texts: Texts | None
+) -> tuple[Reading, Undated | None]:
     masks = data.bytes[starts]
     codes: Types = data.bytes[starts + 1] * (masks & _HAS_VALUE)
     has_status = masks & _HAS_STATUS
     statuses: Statuses = data.words[tails] * (has_status != 0)
     times, plausible = _nanoseconds(data.longs[tails + 2 * has_status])
-    times[~plausible | (masks & _HAS_SOURCE_TIME == 0)] = now
+    undated = None
+    if len(entries := np.flatnonzero(~plausible | (masks & _HAS_SOURCE_TIME == 0))):
+        times[entries], masks = now, masks[entries]
+        before = _TAIL[masks & (_HAS_STATUS | _HAS_SOURCE_TIME | _HAS_SOURCE_PICOSECONDS)]
+        server_times, plausible = _nanoseconds(data.longs[tails[entries] + before])
+        undated = Undated(entries, server_times * (plausible & (masks & _HAS_SERVER_TIME != 0)))
     reading = Reading(codes, np.zeros(len(starts), np.uint64), statuses, time=times)
     fill_values(reading, data, starts + 2, tails, tag_rows, texts)
-    return reading
+    return reading, undated
 
 
 def fill_values(

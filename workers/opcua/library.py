@@ -167,11 +167,12 @@ def decode_message(kind: Any, message: bytes) -> Any:
     return ua_binary.struct_from_binary(kind, Buffer(message))
 
 
-def split_response(raw: bytes) -> tuple[int, bytes]:
-    """The service result of a response or a ServiceFault, and what follows its header."""
+def split_response(raw: bytes) -> tuple[int, float, bytes]:
+    """The service result of a response or a ServiceFault, its time by the server's clock, and its body."""
     buffer = Buffer(raw)
     ua_binary.nodeid_from_binary(buffer)
-    return ua_binary.struct_from_binary(ua.ResponseHeader, buffer).ServiceResult.value, bytes(buffer)
+    header = ua_binary.struct_from_binary(ua.ResponseHeader, buffer)
+    return header.ServiceResult.value, header.Timestamp.timestamp(), bytes(buffer)
 
 
 def decode_list(kind: type[T], body: bytes) -> list[T]:

@@ -1,6 +1,7 @@
 """Serves tags of which some are members of structures. Each structure is fetched once, for all its members."""
 
 from collections.abc import AsyncIterator, Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -55,6 +56,8 @@ class Members:
 
     def take(self, push: Push, rows: Slots, reading: Reading) -> None:
         """Passes on values of `sources` as values of the tags."""
+        if reading.missed_since is not None:
+            push = partial(_push_after_loss, push, reading.missed_since)
         rows, reading, samples = self.split(rows, reading)
         if len(rows) or not samples:
             push(rows, reading)
@@ -110,6 +113,10 @@ class Members:
                 self._log.warning("tag %s: %s has no member %s; `ringway browse` lists them", name, address, path)
             reported.add(row)
         return row, *spot
+
+
+def _push_after_loss(push: Push, since: int, rows: Slots, reading: Reading) -> None:
+    push(rows, replace(reading, missed_since=since))
 
 
 class ReadScan(Scan):

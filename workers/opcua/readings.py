@@ -2,13 +2,20 @@
 
 import time
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
 from pipeline.model import status
 from pipeline.model.driver import Reading
 from pipeline.model.tag import Tag
-from pipeline.model.types import ARRAY, Slots
+from pipeline.model.types import ARRAY, Mask, Slots
+
+
+class Loss(NamedTuple):
+    before: Mask  # by entry: changes of its row were lost just before it
+    since: int
 
 
 class Declared:
@@ -59,14 +66,19 @@ def store(target: Reading, rows: Slots, source: Reading) -> None:
         target.boxed[int(rows[entry])] = value
 
 
-def in_turns(rows: Slots, reading: Reading) -> Iterator[tuple[Slots, Reading]]:
+def in_turns(rows: Slots, reading: Reading, loss: Loss | None = None) -> Iterator[tuple[Slots, Reading]]:
     """Splits values so that no part has a row twice, and the values of each row keep their order."""
     order = rows.argsort(kind="stable")
-    repeats = np.diff(rows[order], prepend=-1) == 0
-    if not repeats.any():
+    ordered = rows[order]
+    repeats = ordered[1:] == ordered[:-1]
+    if not loss and not repeats.any():
         yield rows, reading
         return
     places = np.arange(len(rows))
-    turns = places - np.maximum.accumulate(np.where(repeats, 0, places))
+    turns = places - np.maximum.accumulate(np.where(np.append(False, repeats), 0, places))
     for entries in np.split(order[turns.argsort(kind="stable")], np.bincount(turns).cumsum()[:-1]):
-        yield rows[entries], take(reading, entries)
+        if loss and len(after := entries[loss.before[entries]]):
+            yield rows[after], replace(take(reading, after), missed_since=loss.since)
+            entries = entries[~loss.before[entries]]
+        if len(entries):
+            yield rows[entries], take(reading, entries)

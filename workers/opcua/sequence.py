@@ -20,6 +20,10 @@ class Message(NamedTuple):
     keep_alive: bool
     published: float  # in seconds since 1970, by the server's clock
 
+    def dated(self, otherwise: float) -> "Message":
+        """node-opcua leaves the time of publishing out."""
+        return self if self.published > 0 else self._replace(published=otherwise)
+
 
 class Published(NamedTuple):
     subscription: int

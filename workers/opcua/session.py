@@ -12,6 +12,7 @@ from cryptography.exceptions import InvalidSignature
 
 from pipeline.model import status
 from pipeline.model.driver import Closed, DeviceLog, Keeper, Link, LinkError
+from pipeline.runtime.sender_clock import SenderClock
 from pipeline.runtime.tasks import Tasks
 from workers.engine import tcp
 from workers.opcua import trust
@@ -74,6 +75,8 @@ class Session:
         self.namespaces: list[str] = []
         self.failure: str | None = "the connection is closed"
         self.tasks = Tasks()  # ended with the connection
+        self.clock = SenderClock(introduced=True)  # the server's, as its responses show it
+        self.stamp = 0.0  # its time in the last response
         self._link = link
         self._failure_kind: type[LinkError] = Closed
         self._watcher: Watcher | None = None
@@ -152,7 +155,7 @@ class Session:
         overdue = asyncio.get_running_loop().call_later(seconds / 2, self._nudge)
         try:
             async with asyncio.timeout(seconds):
-                code, body = split_response(await self._client.exchange(request, seconds))
+                code, self.stamp, body = split_response(await self._client.exchange(request, seconds))
         except TimeoutError:
             if trace := self.keeper.trace:
                 trace.note(f"timeout: no reply to {type(request).__name__} within {seconds:g} s")
@@ -161,6 +164,7 @@ class Session:
             raise self.fail(f"the connection broke: {error}", Closed) from None
         finally:
             overdue.cancel()
+        self.clock.sent(self.stamp, time.monotonic())
         if code in _SESSION_ENDED or code in _STOPPING:
             raise self.fail(str(Fault(request, code)), LinkError if code in _STOPPING else Closed)
         if status.is_bad(code):

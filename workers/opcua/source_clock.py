@@ -23,7 +23,7 @@ class SourceClock:
     def dating(self, size: int, period: float) -> Callable[[Slots, Reading], Reading]:
         """For the readings of one subscription to a scan group."""
         if self._ignored:
-            return lambda _, reading: replace(reading, time=None)
+            return _on_arrival
         odd_times, odd_since = np.zeros(size, np.int64), math.inf
 
         def check(rows: Slots, reading: Reading) -> Reading:
@@ -49,3 +49,8 @@ class SourceClock:
                 f"source times are {abs(skew):.0f} s {side} the gateway's clock. "
                 "Set the clock that is wrong, or give this device `time: arrival`"
             )
+
+
+def _on_arrival(rows: Slots, reading: Reading) -> Reading:
+    """After a loss, a new time makes news even of the value that the tag had before."""
+    return replace(reading, time=None if reading.missed_since is None else np.full(len(rows), time.time_ns()))

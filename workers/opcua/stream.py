@@ -1,4 +1,4 @@
-"""Keeps a session's subscriptions flowing. Each message is taken once and in order, or a gap is counted.
+"""Keeps a session's subscriptions flowing. Each message is taken once and in order, or its loss is told.
 
 There is one Publish request at a time, so responses cannot overtake each other. Tags that a subscription has no room
 for go into further ones, and are polled when the server has no more.
@@ -13,8 +13,9 @@ from asyncua import ua
 
 from pipeline.model.driver import LinkError
 from pipeline.model.tag import Tag
+from workers.opcua.backlog import Wait
 from workers.opcua.reads import Push
-from workers.opcua.sequence import Published, is_before, parse_message, parse_published
+from workers.opcua.sequence import Message, Published, is_before, parse_message, parse_published
 from workers.opcua.session import Codes, Fault, Session, decoding
 from workers.opcua.subscription import Subscription, WatchedGroup
 
@@ -40,17 +41,19 @@ class Stream:
         self._publishing: asyncio.Task[None] | None = None
         self._claiming = False
         self._asked_at = 0.0
+        self._cut_at: float | None = None  # up to when the subscriptions of the last connection were heard
 
     def connected(self, resumed: bool) -> None:
+        self._cut_at = min((each.emptied_at for each in self._subscriptions), default=self._cut_at)
         if self._subscriptions and not resumed:
             self._note_gap("the server no longer has the session")
-            self.forget()
+            self._subscriptions = []
         self._publishing = None
         for subscription in self._subscriptions:
             subscription.held, subscription.caught_up = subscription.held or [], False
 
     def forget(self) -> None:
-        self._subscriptions = []
+        self._subscriptions, self._cut_at = [], None
 
     async def subscribe(self, tags: Sequence[Tag], period: float, push: Push) -> None:
         self._claiming = True
@@ -70,6 +73,8 @@ class Stream:
         old = next((each for each in left_behind if each.period == period and each.tags == tags), None)
         group = old or WatchedGroup(self._session, tags, period, push)
         group.push = push
+        if not old and self._cut_at is not None:
+            group.lose(group.unplaced, self._cut_at)
         for subscription in [each for each in self._subscriptions if each.group is group]:
             if not subscription.id or await self._republish(subscription) == _UNKNOWN_SUBSCRIPTION:
                 await self._renew(subscription, "the server no longer has the subscription")
@@ -101,6 +106,7 @@ class Stream:
         subscription.caught_up, subscription.held = True, None
         rows, group.unplaced = subscription.rows + group.unplaced, []
         group.polled += rows
+        group.hear(rows)
         self._session.log.warning("%s; %d tags from %s on are polled", reason, len(rows), group.tags[rows[0]].name)
 
     async def _catch_up(self, subscription: Subscription) -> None:
@@ -116,8 +122,8 @@ class Stream:
                 subscription.id = 0  # so that the next connection makes a new one
                 self._session.fail(f"the server published nothing within {patience:g} s")
         self._session.check_open()
-        if subscription.held is not None and not subscription.release():
-            self._note_gap("the server's queues overflowed while the link was cut")
+        if subscription.held is not None:
+            subscription.release()
 
     async def _publish(self) -> None:
         request = ua.PublishRequest()
@@ -126,7 +132,7 @@ class Stream:
             while self._subscriptions:
                 known = {subscription.id for subscription in self._subscriptions}
                 patience = min(2 * each.quiet_for for each in self._subscriptions) + self._session.settings.timeout
-                body, ended = b"", set[int]()
+                body, ended, asked = b"", set[int](), time.monotonic()
                 try:
                     body = await self._session.call(request, patience)
                     answered_at = time.monotonic()
@@ -136,8 +142,10 @@ class Stream:
                     elif fault.code not in (Codes.BadTimeout, Codes.BadNoSubscription):
                         raise
                     ended = known if fault.code == Codes.BadNoSubscription else ended
+                stamp = self._session.stamp
                 async with self._changing:
-                    request = ua.PublishRequest(Parameters=ua.PublishParameters(await self._take(body) if body else []))
+                    taken = await self._take(body, asked, stamp) if body else []
+                    request = ua.PublishRequest(Parameters=ua.PublishParameters(taken))
                     await self._tend(ended)
                 self._progress.set()
         except Exception as error:
@@ -150,14 +158,15 @@ class Stream:
         finally:
             self._progress.set()
 
-    async def _take(self, body: bytes) -> list[ua.SubscriptionAcknowledgement]:
+    async def _take(self, body: bytes, asked: float, stamp: float) -> list[ua.SubscriptionAcknowledgement]:
         with decoding():
             published = parse_published(body)
+        published = published._replace(message=published.message.dated(stamp))
         subscription = next((each for each in self._subscriptions if each.id == published.subscription), None)
         if subscription is None:
             await self._delete(published.subscription)
             return []
-        if reason := await self._follow(subscription, published):
+        if reason := await self._follow(subscription, published, asked):
             await self._renew(subscription, reason)
             return []
         subscription.heard_at = time.monotonic()
@@ -165,7 +174,7 @@ class Stream:
         taken = (n for n in {*published.available, published.message.number} if is_before(n, subscription.expected))
         return [ua.SubscriptionAcknowledgement(subscription.id, number) for number in taken]
 
-    async def _follow(self, subscription: Subscription, published: Published) -> str | None:
+    async def _follow(self, subscription: Subscription, published: Published, asked: float) -> str | None:
         """Returns why the subscription cannot go on, if so."""
         message = published.message
         if message.ended:
@@ -173,10 +182,14 @@ class Stream:
         if is_before(subscription.expected, message.number) and await self._republish(subscription, message.number):
             return f"the server cannot send message {subscription.expected} again"
         if message.keep_alive:
-            subscription.date(message)
+            subscription.wait_of(message, asked, published.more)
         elif message.number == subscription.expected:
-            subscription.take(message)
+            self._pass_on(subscription, message, subscription.wait_of(message, asked, published.more))
         return None
+
+    def _pass_on(self, subscription: Subscription, message: Message, wait: Wait) -> None:
+        if subscription.take(message, wait):
+            self._note_gap("more waited at the server than it could queue or date")
 
     async def _republish(self, subscription: Subscription, until: int | None = None) -> int | None:
         """Asks for one missed message after another. Returns the refusal, if it comes before `until`."""
@@ -186,11 +199,12 @@ class Stream:
                 body = await self._session.call(ua.RepublishRequest(Parameters=asked))
             except Fault as fault:
                 return fault.code
-            with decoding():
-                message = parse_message(body)
+            overdue = max(0, time.monotonic() - subscription.emptied_at - subscription.quiet_for)
+            with decoding():  # it first answered the request that was waiting, so it was not overdue then
+                message = parse_message(body).dated(self._session.stamp - overdue)
             if message.number != subscription.expected or message.keep_alive:  # asyncua's way to say that it has none
                 return int(Codes.BadMessageNotAvailable)
-            subscription.take(message)
+            self._pass_on(subscription, message, subscription.wait_of(message))
         return None
 
     async def _tend(self, ended: set[int]) -> None:
@@ -203,6 +217,8 @@ class Stream:
                 self._note_gap("the tags changed while the link was cut")
             elif subscription.id and (subscription.id in ended or await self._has_vanished(subscription)):
                 await self._renew(subscription, "the server no longer has the subscription")
+            elif subscription.id and subscription.lacks_times:
+                await subscription.ask_for_server_times()
             elif retry and subscription.refused and subscription.held is None:
                 await subscription.add_items(subscription.id, list(subscription.refused))
                 await self._place(subscription.group)
@@ -218,6 +234,7 @@ class Stream:
 
     async def _renew(self, subscription: Subscription, reason: str) -> None:
         self._note_gap(reason)
+        subscription.group.lose(subscription.rows, subscription.emptied_at)
         old, subscription.id = subscription.id, 0
         await self._delete(old)
         await self._create(subscription)

@@ -5,6 +5,7 @@ import math
 import struct
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 
 import numpy as np
 from asyncua import ua
@@ -12,15 +13,18 @@ from asyncua import ua
 from pipeline.model import status
 from pipeline.model.driver import Reading
 from pipeline.model.tag import Tag
-from pipeline.model.types import Slots
-from pipeline.runtime.sender_clock import STEADY_WITHIN, SenderClock
-from workers.opcua import columns, readings
+from pipeline.model.types import Mask, Slots
+from pipeline.runtime.sender_clock import STEADY_WITHIN
+from workers.opcua import backlog, columns, readings
+from workers.opcua.backlog import Wait
+from workers.opcua.columns import Undated
+from workers.opcua.readings import Loss
 from workers.opcua.reads import Push, Reader
 from workers.opcua.sequence import Message, following
 from workers.opcua.session import Codes, Fault, Session, decoding
 
 _MOST_A_MESSAGE = 20_000  # values
-_OVERFLOW = 0x480  # the status bits of a value beside which the server's queue dropped others
+_SLACK = 2.0  # seconds by which a message may be overdue before its values count as having waited long
 _FULL = (Codes.BadTooManyMonitoredItems, Codes.BadOutOfMemory)
 
 
@@ -34,6 +38,20 @@ class WatchedGroup:
         self.unplaced = list(range(len(tags)))
         self.polled: list[int] = []
         self.polling: asyncio.Task[None] | None = None
+        self.item_ids, self.queue_sizes = np.zeros((2, len(tags)), np.uint32)  # by row, as the server has set them
+        self.unheard: Mask | None = None  # the rows that have had no value since their subscription was lost
+        self.unheard_since = math.inf
+
+    def lose(self, rows: Sequence[int], since: float) -> None:
+        if self.unheard is None:
+            self.unheard, self.unheard_since = np.zeros(len(self.tags), np.bool_), since
+        self.unheard[rows], self.unheard_since = True, min(self.unheard_since, since)
+
+    def hear(self, rows: Slots | list[int]) -> None:
+        if self.unheard is not None:
+            self.unheard[rows] = False
+            if not self.unheard.any():
+                self.unheard = None
 
 
 class Subscription:
@@ -43,10 +61,12 @@ class Subscription:
         self.expected = 1  # the next sequence number
         self.quiet_for = group.period  # the longest that the server leaves it without a message
         self.heard_at = time.monotonic()
+        self.emptied_at = self.heard_at  # when the server last had nothing more to send
         self.caught_up = False  # the server has sent all that it had
         self.refused: dict[int, int] = {}  # the status of each row that has no item
         self.held: list[tuple[Slots, Reading]] | None = None  # what has come while catching up
-        self._session, self._clock = session, SenderClock(introduced=True)
+        self._session, self._timestamps = session, ua.TimestampsToReturn.Source
+        self._losing = self._had_timeless = False
         self._declared, self._last = group.reader.declared, group.last
 
     async def create(self) -> None:
@@ -60,6 +80,7 @@ class Subscription:
         with decoding():
             new_id, interval, _, keep_alive = struct.unpack_from("<IdII", body)
         self.quiet_for = interval / 1000 * max(keep_alive, 1)
+        self.emptied_at = time.monotonic()
         await self.add_items(new_id, self.rows)
         self.id, self.caught_up = new_id, True
 
@@ -88,29 +109,39 @@ class Subscription:
                 "the server refuses %d tags, the first %s at %s: %s", len(news), tag.name, tag.address, name
             )
             refused = np.array(list(news), np.intp)
+            self.group.hear(refused)
             self._deliver(refused, self._declared.refusals(refused, list(news.values())))
 
-    def date(self, message: Message) -> int:
-        """For values with no source time: its arrival, less the time that it was held up. Show it every message."""
-        now = time.monotonic()
-        held_up = now - self._clock.sent(message.published, now)
-        return time.time_ns() - (int(held_up * 1e9) if held_up > STEADY_WITHIN else 0)
+    def wait_of(self, message: Message, asked: float | None = None, more: bool = True) -> Wait:
+        """Show it every message, in order. `asked` is when its Publish request left, unless it was sent again."""
+        now, wall, began = time.monotonic(), time.time_ns(), self.emptied_at
+        sent = max(self._session.clock.sent(message.published, now), began, asked or began)
+        if now - sent <= STEADY_WITHIN:
+            sent = now
+        if not more:
+            self.emptied_at = sent
+        long = sent - began > self.quiet_for + max(self.group.period, _SLACK)
+        began_at, sent_at = (wall - int((now - moment) * 1e9) for moment in (began, sent))
+        return Wait(began_at, sent_at, int(message.published * 1e9) if 0 < message.published < 9e9 else 0, long)
 
-    def take(self, message: Message) -> None:
-        """The message with the expected number."""
-        group, sent = self.group, self.date(message)
+    def take(self, message: Message, wait: Wait) -> bool:
+        """The message with the expected number. Returns whether the server's queues have begun to lose values."""
+        group, was_losing, self._losing = self.group, self._losing, False
         for body in message.changes:
             with decoding():
-                rows, reading = columns.decode_notification(body, len(group.tags), sent, group.reader.texts)
+                rows, reading, undated = columns.decode_notification(
+                    body, len(group.tags), wait.sent, group.reader.texts
+                )
             if trace := self._session.keeper.trace:  # the message itself gives only numbers
                 names = ", ".join(group.tags[row].name for row in rows[:8]) + ", ..." * (len(rows) > 8)
                 trace.note(f"those values of subscription {self.id} are of {names}")
-            for turn in readings.in_turns(rows, self._declared.check(rows, reading)):
+            for turn in readings.in_turns(*self._judge(rows, self._declared.check(rows, reading), undated, wait)):
                 self._deliver(*turn)
         self.expected = following(self.expected)
+        return self._losing and not was_losing
 
-    def release(self) -> bool:
-        """Ends catching up: pushes the values that stood still, then what was missed. Returns whether that is all."""
+    def release(self) -> None:
+        """Ends catching up: pushes the values that stood still, then what was missed."""
         held, self.held = self.held or [], None
         still = np.zeros(len(self.group.tags), np.bool_)
         still[self.rows] = self._last.status[self.rows] != status.BAD_WAITING_FOR_INITIAL_DATA
@@ -119,7 +150,49 @@ class Subscription:
         self.group.push(rows := still.nonzero()[0], readings.take(self._last, rows))
         for rows, reading in held:
             self.group.push(rows, reading)
-        return not any((reading.status & _OVERFLOW == _OVERFLOW).any() for _, reading in held)
+
+    async def ask_for_server_times(self) -> None:
+        """Only once values have come with no time, since they make every message a third longer."""
+        self._timestamps, most = ua.TimestampsToReturn.Both, self._session.limits.items
+        rows = [row for row in self.rows if row not in self.refused]
+        for at in range(0, len(rows), most):
+            items = [
+                ua.MonitoredItemModifyRequest(int(self.group.item_ids[row]), self._parameters(row))
+                for row in rows[at : at + most]
+            ]
+            asked = ua.ModifyMonitoredItemsParameters(self.id, self._timestamps, items)
+            with suppress(Fault):  # its values are then dated by their messages
+                await self._session.call(ua.ModifyMonitoredItemsRequest(Parameters=asked))
+
+    @property
+    def lacks_times(self) -> bool:
+        return self._had_timeless and self._timestamps != ua.TimestampsToReturn.Both
+
+    def _judge(
+        self, rows: Slots, reading: Reading, undated: Undated | None, wait: Wait
+    ) -> tuple[Slots, Reading, Loss | None]:
+        """Dates the values that have no source time, and finds what was lost."""
+        group, timeless = self.group, backlog.date(reading, undated, wait) if undated else rows[:0]
+        self._had_timeless |= bool(len(timeless) and (reading.status[timeless] < status.BAD).any())
+        if not (wait.long or group.unheard is not None or np.count_nonzero(reading.status)):
+            return rows, reading, None
+        lost, since = backlog.overflowed(reading), wait.began
+        self._losing |= bool(lost.any())
+        if wait.long:
+            full = backlog.in_full_queues(rows, group.queue_sizes)
+            doubted, kept = full | np.isin(rows, rows[timeless]), backlog.datable(rows, timeless)
+            self._losing |= bool(len(kept) < len(rows) or full.any())
+            rows, reading = rows[kept], readings.take(reading, kept)
+            lost = lost[kept] | (doubted[kept] & backlog.firsts(rows))
+        if group.unheard is not None and (unheard := group.unheard[rows]).any():
+            lost |= unheard & backlog.firsts(rows)
+            since = min(since, time.time_ns() - int((time.monotonic() - group.unheard_since) * 1e9))
+            group.hear(rows)
+        if not lost.any():
+            return rows, reading, None
+        if undated is None and self._session.settings.time == "source":
+            since = backlog.by_source_clock(since, wait)
+        return rows, reading, Loss(lost, since)
 
     def _deliver(self, rows: Slots, reading: Reading) -> None:
         readings.store(self._last, rows, reading)
@@ -135,16 +208,13 @@ class Subscription:
         nodes = {row: node for row in rows if (node := self._session.node_of(tags[row].address)) is not None}
         if not nodes:
             return codes
-        options = {"SamplingInterval": 1000 * self.group.period, "QueueSize": self._session.settings.queue_size}
         items = [
             ua.MonitoredItemCreateRequest(
-                ua.ReadValueId(node, ua.AttributeIds.Value),
-                ua.MonitoringMode.Reporting,
-                ua.MonitoringParameters(ClientHandle=columns.FIRST_HANDLE + row, DiscardOldest=True, **options),
+                ua.ReadValueId(node, ua.AttributeIds.Value), ua.MonitoringMode.Reporting, self._parameters(row)
             )
             for row, node in nodes.items()
         ]
-        asked = ua.CreateMonitoredItemsParameters(subscription_id, ua.TimestampsToReturn.Source, items)
+        asked = ua.CreateMonitoredItemsParameters(subscription_id, self._timestamps, items)
         request = ua.CreateMonitoredItemsRequest(Parameters=asked)
         try:
             results = await self._session.results(request, ua.MonitoredItemCreateResult, len(items))
@@ -152,4 +222,10 @@ class Subscription:
             if self._session.narrow("items", fault, len(items)) or (fault.code in _FULL and len(items) > 1):
                 return await self._create_items(subscription_id, rows[: len(rows) // 2])
             return codes | dict.fromkeys(nodes, fault.code)
+        self.group.item_ids[list(nodes)] = [result.MonitoredItemId for result in results]
+        self.group.queue_sizes[list(nodes)] = [result.RevisedQueueSize for result in results]
         return codes | {row: result.StatusCode.value for row, result in zip(nodes, results, strict=True)}
+
+    def _parameters(self, row: int) -> ua.MonitoringParameters:
+        options = {"SamplingInterval": 1000 * self.group.period, "QueueSize": self._session.settings.queue_size}
+        return ua.MonitoringParameters(ClientHandle=columns.FIRST_HANDLE + row, DiscardOldest=True, **options)

@@ -86,7 +86,7 @@ def plain(reading):
 @given(st.lists(ITEM, max_size=12))
 def test_columns_hold_what_asyncua_encoded(items):
     pairs = [(row, data_value(variant, *rest)) for row, (variant, _), *rest in items]
-    rows, notified = columns.decode_notification(notification(pairs), ITEMS, NOW)
+    rows, notified, _ = columns.decode_notification(notification(pairs), ITEMS, NOW)
     read = columns.decode_results(struct.pack("<i", len(pairs)) + b"".join(struct_to_binary(v) for _, v in pairs), NOW)
     assert rows.tolist() == [item[0] for item in items]
     for reading in (notified, read):
@@ -131,7 +131,7 @@ def test_a_message_cut_short_or_for_an_unknown_item_is_refused():
 def test_a_value_of_another_type_or_length_than_declared_is_bad():
     tags = [tag("a", "float64"), tag("b", "int16"), tag("c", "float64", count=3), tag("d", count=2), tag("e", count=2)]
     values = [1.5, 1.5, [1.5, 2.5], [1.5, 2.5], 1.5]
-    rows, reading = columns.decode_notification(notification(enumerate(map(ua.DataValue, values))), 5, NOW)
+    rows, reading, _ = columns.decode_notification(notification(enumerate(map(ua.DataValue, values))), 5, NOW)
     assert plain(readings.Declared(tags).check(rows, reading)) == [1.5, None, None, [1.5, 2.5], None]
     assert set(reading.status.tolist()) == {status.GOOD, status.BAD_TYPE_MISMATCH}
 

@@ -96,7 +96,7 @@ def test_arrays_and_localized_texts_go_by_the_encoding_too(encoding, expected):
     raw = "Tür".encode("cp1252").decode(errors="surrogateescape")
     texts = ua.Variant(["a", None, raw], ua.VariantType.String), ua.LocalizedText(raw, "de"), ua.LocalizedText(raw)
     decoder = Texts([tag("i=1")] * 3, encoding, lambda message: None)
-    _, reading = columns.decode_notification(struct_to_binary(notification(*texts)), 3, 0, decoder)
+    _, reading, _ = columns.decode_notification(struct_to_binary(notification(*texts)), 3, 0, decoder)
     assert [value.tolist() if hasattr(value, "tolist") else value for value in values_of(reading)] == expected
 
 

@@ -4,6 +4,7 @@ import asyncio
 import re
 import shutil
 import stat
+import time
 import uuid
 from collections import defaultdict
 from contextlib import asynccontextmanager
@@ -54,11 +55,12 @@ def proxy(device):
 class Watcher:
     """Subscribes as the engine does, to new Int32 variables that start at 0."""
 
-    def __init__(self, device, session, count):
+    def __init__(self, device, session, count, folder="Watched"):
         self.device, self.session, self.link = device, session, session.link
-        self.names = [f"Watched/{uuid.uuid4().hex}" for _ in range(count)]
+        self.names = [f"{folder}/{uuid.uuid4().hex}" for _ in range(count)]
         self.tags = [tag(address(name)) for name in self.names]
         self.values, self.facts, self.gaps = defaultdict(list), {}, []
+        self.after_losses, self.times = [], {}  # rows with their values; by value
         self.link.on_gap = lambda: self.gaps.append(None)
         for row in range(count):
             self.put(row, 0)
@@ -71,6 +73,9 @@ class Watcher:
         for at, (row, value) in enumerate(zip(rows.tolist(), values_of(reading), strict=True)):
             self.values[row].append(value)
             self.facts[row] = int(reading.status[at]), int(reading.time[at])
+            self.times[str(value)] = reading.time[at] / 1e9
+            if reading.missed_since is not None:
+                self.after_losses.append((row, value))
 
     async def subscribe(self):
         await self.link.subscribe(self.tags, PERIOD, self.push)
@@ -88,10 +93,10 @@ class Watcher:
 
 
 @asynccontextmanager
-async def watching(device, port=None, count=2, **keys):
+async def watching(device, port=None, count=2, folder="Watched", **keys):
     keys = {"security": "none", "connect_timeout": 60.0} | keys
     async with connected("opcua", host=HOST, port=port or device.port, **keys) as session:
-        watcher = Watcher(device, session, count)
+        watcher = Watcher(device, session, count, folder)
         await watcher.subscribe()
         for row in range(count):
             await watcher.sees(row, 0)
@@ -195,7 +200,7 @@ async def test_what_a_cut_link_missed_is_replayed(device, proxy, security):
         assert watcher.values == {0: [1, 2, 3], 1: [0]}
         calls = device.calls()
         assert "Republish" in calls and "CreateSubscription" not in calls
-        assert not watcher.gaps
+        assert not watcher.gaps and not watcher.after_losses
 
 
 async def test_a_message_that_cannot_be_replayed_is_a_gap(device, proxy):
@@ -206,16 +211,16 @@ async def test_a_message_that_cannot_be_replayed_is_a_gap(device, proxy):
         await watcher.sees(0, 1)
         await watcher.sees(1, 0)
         assert watcher.values[0] == [1]  # the old value was never Good again
-        assert len(watcher.gaps) == 1
+        assert len(watcher.gaps) == 1 and sorted(watcher.after_losses) == [(0, 1), (1, 0)]
 
 
 async def test_a_missed_sequence_number_is_asked_for_again(device, monkeypatch):
     async with watching(device) as watcher:
         take, dropped = stream.Stream._take, []
 
-        async def drop_one(self, body):
+        async def drop_one(self, body, *times):
             if dropped or stream.parse_published(body).message.keep_alive:
-                return await take(self, body)
+                return await take(self, body, *times)
             dropped.append(body)
             return []
 
@@ -243,7 +248,7 @@ async def test_a_session_that_the_server_dropped_is_made_anew_without_losing_the
         watcher.put(0, 5)
         await watcher.reconnect()
         await watcher.sees(0, 5)
-        assert len(watcher.gaps) == 1 and not lost
+        assert len(watcher.gaps) == 1 and not lost and (0, 5) in watcher.after_losses
 
 
 async def test_an_overflow_while_the_link_was_cut_is_a_gap(device, proxy):
@@ -255,6 +260,26 @@ async def test_an_overflow_while_the_link_was_cut_is_a_gap(device, proxy):
         await watcher.reconnect()
         await watcher.sees(0, 7)
         assert len(watcher.gaps) == (watcher.values[0] != list(range(1, 8)))
+        assert watcher.after_losses == [(0, watcher.values[0][-2])] * len(watcher.gaps)
+
+
+async def test_a_server_that_gives_no_source_times_is_asked_for_its_own(device, proxy):
+    device.calls()
+    async with watching(device, proxy.port):
+        assert "ModifyMonitoredItems" not in device.calls()
+    async with watching(device, proxy.port, folder="Undated") as watcher:
+        await eventually(lambda: "ModifyMonitoredItems" in device.calls())
+        await lose_a_message(watcher, proxy, 1)
+        spans = {}
+        for value in (2, 3):
+            before = time.time()
+            watcher.put(0, value)
+            await asyncio.sleep(2)
+            spans[str(value)] = before, time.time()
+        await watcher.reconnect()
+        await watcher.sees(0, 3)
+        assert watcher.values[0] == [1, 2, 3] and not watcher.after_losses
+        assert spans["2"][0] - 1 < watcher.times["2"] < watcher.times["3"] - 1 < spans["3"][1]
 
 
 async def test_one_subscription_that_vanishes_among_others_is_made_anew(device):
