@@ -62,7 +62,7 @@ class CipLink(Link):
                 changes = await self._changes(catalog := session.catalog, writes)
         failed: set[int] = set()
         for planned in messages.fill_packets(
-            changes, lambda change: (len(change.request), 8), catalog.room, session.packs
+            changes, lambda change: (len(change.request), 8), catalog.room, session.packing.shared
         ):
             if not (packet := [change for change in planned if id(change.write) not in failed]):
                 continue

@@ -100,6 +100,11 @@ def refuses_packing(raw: bytes) -> bool:
     return raw[:3] == bytes([MULTIPLE | REPLY, 0, UNSUPPORTED])
 
 
+def refuses_packet(raw: bytes) -> bool:
+    """Whether a packet of several requests got one refusal for all, other than that of a download."""
+    return raw[:2] == bytes([MULTIPLE | REPLY, 0]) and raw[2:3] not in bytes([OK, PARTIAL, EMBEDDED_ERROR, BUSY])
+
+
 def unpack(raw: bytes, count: int) -> list[bytes]:
     """The replies to `pack` of so many requests."""
     if count == 1:

@@ -13,7 +13,7 @@ from workers.cip import messages
 from workers.cip.address import parse_address
 from workers.cip.catalog import BOOL, SHORT_STRING, Catalog
 from workers.cip.places import Place, Unlisted, Unresolved
-from workers.cip.planner import Packet, Piece, plan_packets
+from workers.cip.planner import Packet, Packing, Piece, plan_packets
 from workers.cip.session import Session
 from workers.cip.unlisted import find
 from workers.cip.values import field_of
@@ -26,8 +26,8 @@ _LOOK_AGAIN = 30.0  # how often a controller with no change marker is asked for 
 class _Plan:
     """The packets for one catalog, and the image that their replies land in."""
 
-    def __init__(self, catalog: Catalog, tags: Sequence[Tag], alone: set[int], packs: bool) -> None:
-        self.catalog, self.packs = catalog, packs
+    def __init__(self, catalog: Catalog, tags: Sequence[Tag], alone: set[int], packing: Packing) -> None:
+        self.catalog, self.packing = catalog, packing
         self.alone = alone
         self.unresolved: dict[int, Unresolved] = {}
         places: dict[int, Place] = {}
@@ -39,7 +39,8 @@ class _Plan:
         self.to_ask = [tags[row] for row, error in self.unresolved.items() if isinstance(error, Unlisted)]
         self.strings = {row for row, place in places.items() if place.type is DataType.STRING}
         by_name = {row for row, place in places.items() if place.by_name}
-        self.packets = plan_packets(catalog, places, alone | by_name, packs)
+        self.packets = plan_packets(catalog, places, alone | by_name, packing)
+        self.asks_marker = bool(self.packets) and self.packets[-1].asks_marker
         self.reads = [packet.request for packet in self.packets if not packet.too_big]
         pieces = [piece for packet in self.packets for piece in packet.pieces]
         fields = [Field(0, DataType.UINT8)] * len(tags)
@@ -67,7 +68,7 @@ class CipScan(Scan):
         self._session = session
         self._plan: _Plan | None = None
         self._reading = Reading.blank(tags)
-        self._missed = False
+        self._missed = self._odd_marker = False
         self._refused: set[int] = set()
         self._pieced: list[int] = []
 
@@ -75,8 +76,12 @@ class CipScan(Scan):
         if self._plan is None:
             names = dict.fromkeys(parse_address(tag.address).parts[0].name for tag in self._tags)
             return [f"read {name}" for name in names]
-        lines = ["read " + ", ".join(map(_describe, packet.pieces)) for packet in self._plan.packets]
-        return lines + ["read the change marker"] * (self._plan.catalog.marker is not None)
+        plan = self._plan
+        lines = [
+            "read " + ", ".join(map(_describe, packet.pieces)) + ", the change marker" * packet.asks_marker
+            for packet in plan.packets
+        ]
+        return lines + ["read the change marker"] * (plan.catalog.marker is not None and not plan.asks_marker)
 
     def reading(self) -> Reading:
         return self._reading
@@ -89,15 +94,16 @@ class CipScan(Scan):
         alone: set[int] = set()  # learnt in this pass; it outlasts a reconnect, so that the pass ends
         while True:
             plan = self._plan
-            if plan is None or plan.catalog is not session.catalog or plan.packs != session.packs:
-                plan = _Plan(session.catalog, self._tags, alone, session.packs)
+            if plan is None or plan.catalog is not session.catalog or plan.packing != session.packing:
+                plan = _Plan(session.catalog, self._tags, alone, session.packing)
                 if plan.to_ask:
                     async for _ in session.ask_after(plan.catalog, plan.to_ask):
                         yield None
-                    plan = _Plan(plan.catalog, self._tags, alone, plan.packs)
+                    plan = _Plan(plan.catalog, self._tags, alone, plan.packing)
                 self._adopt(plan)
             known_missing = plan.unresolved or self._missed
-            self._missed, self._refused, self._pieced = False, set(), []
+            self._missed, self._odd_marker, self._refused, self._pieced = False, False, set(), []
+            vouched = plan.asks_marker  # that the project is the same, by markers that nothing has followed
             plan.image.status[:] = plan.initial_status
             ask = session.ahead(self, plan.reads)
             for packet in plan.packets:
@@ -105,15 +111,23 @@ class CipScan(Scan):
                 reply = b"" if packet.too_big else await session.read(packet.request, ask)
                 if packet.went_well(reply):
                     plan.image.data[packet.span] = reply
-                elif messages.refuses_packing(reply):
+                elif messages.refuses_packing(reply) and not packet.asks_marker:
                     session.stop_packing()
                     break
+                elif packet.asks_marker and messages.refuses_packet(reply):
+                    session.stop_packing_marker()
+                    break
                 else:
+                    vouched &= not packet.asks_marker
                     async for _ in self._take_apart(plan, packet, reply):
                         yield None
                 yield packet.rows
-            if plan.catalog.marker is not None:
+            if vouched:
+                changed = False
+            elif plan.catalog.marker is not None:
                 changed = await session.read(messages.ASK_MARKER) != plan.catalog.marker
+                if self._odd_marker and not changed:
+                    session.stop_packing_marker()
                 yield None
             else:
                 if not plan.packets:  # the controller must still show that it is there
@@ -128,8 +142,8 @@ class CipScan(Scan):
                     await session.reload()
             elif self._refused:
                 alone = plan.alone | self._refused
-                self._plan = _Plan(plan.catalog, self._tags, alone, plan.packs)
-            elif plan.packs == session.packs:
+                self._plan = _Plan(plan.catalog, self._tags, alone, plan.packing)
+            elif plan.packing == session.packing:
                 self._reading = plan.reading()
                 return
 
@@ -145,7 +159,8 @@ class CipScan(Scan):
         if packet.too_big:
             replies = [messages.Reply(messages.PARTIAL, 0, packet.pieces[0].kind.header)]
         else:
-            replies = await self._session.replies_in(raw, packet.request, len(packet.pieces))
+            replies, markers = await self._session.replies_in(raw, packet)
+            self._odd_marker |= any(marker != plan.catalog.marker for marker in markers)
         for piece, reply in zip(packet.pieces, replies, strict=True):
             data = _values(piece, reply)
             while data is not None and reply.code == messages.PARTIAL and len(data) < piece.size:

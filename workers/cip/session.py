@@ -11,6 +11,7 @@ from workers.cip import messages, unlisted
 from workers.cip.catalog import Catalog
 from workers.cip.connection import Connection
 from workers.cip.encapsulation import SEQUENCE
+from workers.cip.planner import Packet, Packing
 from workers.cip.settings import CipSettings
 from workers.cip.spares import Spares
 from workers.engine import tcp
@@ -31,7 +32,8 @@ class Session:
     def __init__(self, settings: CipSettings, link: Link) -> None:
         self._settings, self._link = settings, link
         self._catalog: Catalog | None = None
-        self._refuses_packing = False
+        self._refuses_packing = self._refuses_packed_marker = False
+        self.packing = Packing(False, 0)  # for the last catalog
         self._connection: Connection | None = None
         self._spares = Spares(settings, link)
         self._window = Window(link, "connections", 1, self.send, self._read_together, _is_overtaxed)
@@ -52,17 +54,18 @@ class Session:
         return self._catalog
 
     @property
-    def packs(self) -> bool:
-        """Whether requests can share a packet."""
-        return not (self._refuses_packing or self.catalog.micro800)
-
-    @property
     def mirrors(self) -> bool:
         return self._settings.discovers
 
     def stop_packing(self) -> None:
         self._refuses_packing = True
+        self._choose_packing()
         self.log.info("the controller takes one request a packet, so its polls take longer")
+
+    def stop_packing_marker(self) -> None:
+        self._refuses_packed_marker = True
+        self._choose_packing()
+        self.log.info("the controller tells of changes only in a packet of its own, so each poll takes one more")
 
     async def open(self) -> None:
         settings = self._settings
@@ -102,14 +105,16 @@ class Session:
         except (NoReply, Closed) as error:
             return (await self._link.keeper.retry(error, partial(self.send, message)))[SEQUENCE.stop :]
 
-    async def replies_in(self, raw: bytes, request: bytes, count: int) -> list[messages.Reply]:
-        """Takes apart what a packet of reads got. If that is damaged, the packet is sent again."""
+    async def replies_in(self, raw: bytes, packet: Packet) -> tuple[list[messages.Reply], list[bytes]]:
+        """Takes apart what its reads got, and what its marker got. If that is damaged, the packet is sent again."""
+        count = len(packet.pieces)
 
-        def parse(raw: bytes) -> list[messages.Reply]:
-            return [messages.parse_reply(part, messages.READ) for part in messages.unpack(raw, count)]
+        def parse(raw: bytes) -> tuple[list[messages.Reply], list[bytes]]:
+            parts = messages.unpack(raw, count + packet.asks_marker)
+            return [messages.parse_reply(part, messages.READ) for part in parts[:count]], parts[count:]
 
-        async def again() -> list[messages.Reply]:
-            return parse((await self.send(request))[SEQUENCE.stop :])
+        async def again() -> tuple[list[messages.Reply], list[bytes]]:
+            return parse((await self.send(packet.request))[SEQUENCE.stop :])
 
         try:
             return parse(raw)
@@ -143,12 +148,18 @@ class Session:
             if others.cancel():
                 others.add_done_callback(asyncio.Future.exception)  # nobody else will look at it
 
+    def _choose_packing(self) -> None:
+        shared = not (self._refuses_packing or self.catalog.micro800)
+        with_marker = shared and self.catalog.marker is not None and not self._refuses_packed_marker
+        self.packing = Packing(shared, self._settings.connections if with_marker else 0)
+
     async def _load(self) -> None:
         if (connection := self._connection) is None:
             raise Closed("the connection is closed")
         before = self._catalog
         known = before.unlisted_programs if before else ()
         self._catalog, self.loaded_at = await connection.call(connection.logix.upload), time.monotonic()
+        self._choose_packing()
         connection.wire.set_tags(self._catalog.tags)
         if self.mirrors and before and not self._catalog.is_like(before):
             self._link.on_tags_changed()

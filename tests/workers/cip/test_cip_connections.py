@@ -1,5 +1,6 @@
 """Reads shared out over several connections."""
 
+import itertools
 import random
 from contextlib import asynccontextmanager
 
@@ -52,13 +53,13 @@ async def until_overlap_is(plc, count):
 
 
 @pytest.mark.parametrize("connections", [1, 4])
-async def test_reads_overlap_and_the_change_marker_and_writes_go_alone(connections):
+async def test_reads_overlap_with_the_change_marker_in_the_last_round_and_writes_go_alone(connections):
     async with plant(connections=connections) as plc:
         for _ in range(2):
             await until_overlap_is(plc, connections)
         assert plc.proxy.connections == connections
-        last, outstanding = plc.proxy.requests[-1]
-        assert (last.endswith(messages.ASK_MARKER), outstanding) == (True, 1)
+        marked = [request.endswith(messages.ASK_MARKER) for request, _ in plc.proxy.requests]
+        assert marked == [False] * (len(NAMES) - connections) + [True] * connections
         await anext(plc.scan.requests())
         assert await plc.write((tag("Row3[0]", "int32", writable=True), 7)) == [GOOD]
         assert (plc.proxy.requests[-1][1], plc.controller.writes_applied) == (1, 1)
@@ -94,15 +95,19 @@ async def test_lost_replies_give_no_wrong_value_and_lost_connections_come_back(s
         await until_overlap_is(plc, 4)
 
 
-async def test_a_download_in_the_middle_of_a_pass_shows_no_value_of_another_tag():
+@pytest.mark.parametrize("served", [1, 8, 9, 10, 11])
+async def test_a_download_between_any_two_packets_of_a_pass_shows_no_value_of_another_tag(served):
     async with plant() as plc:
         await until_overlap_is(plc, 4)
-        requests = plc.scan.requests()
-        await anext(requests)
         project = Project(dict.fromkeys(reversed(NAMES), f"DINT[{SIZE}]"))
         for at, name in enumerate(NAMES):
             project.put(f"{name}[0]", [-at] * SIZE)
-        plc.controller.project = project
-        async for _ in requests:
-            pass
+        packets = itertools.count()
+
+        def download(_):
+            if next(packets) == served:
+                plc.controller.project = project
+
+        plc.controller.on_request = download
+        await plc.run(plc.scan)
         assert [plc.scan.reading().boxed[at][0] for at in range(len(NAMES))] == [-at for at in range(len(NAMES))]

@@ -49,7 +49,7 @@ async def test_the_tags_of_a_program_that_refuses_its_listing_are_read_and_writt
         assert await plc.run(scan) == values
         device.requests.clear()
         assert await plc.run(scan) == values
-        assert len(device.requests) == 2  # the values, and the marker
+        assert len(device.requests) == 1
     assert "Program:Fill; they are read by name" in caplog.text
 
 
@@ -95,11 +95,30 @@ async def test_a_member_that_its_template_leaves_out_is_read_by_name():
         assert await plc.read(tag("Motor.Speed"), tag("Motor.Status")) == [1.5, 0]
 
 
-async def test_the_change_marker_is_sent_alone_and_last():
-    async with controller(habits.MARKER_ALONE) as (device, plc):
-        assert await plc.read(tag("Count"), tag("Motor.Speed")) == [0, 0]
+@pytest.mark.parametrize("refuses", ["the packet", "the marker"])
+async def test_the_change_marker_goes_alone_once_the_controller_has_refused_it_among_reads(refuses):
+    async with controller(*[habits.MARKER_ALONE] * (refuses == "the packet")) as (device, plc):
+        answer = device.answer
+
+        def refuse_embedded(request, room):
+            embedded = request == messages.ASK_MARKER != device.requests[-1]
+            return b"\x83\0\x0f\0" if embedded else answer(request, room)
+
+        device.answer = refuse_embedded
+        device.project.put("Count", 7)
+        for _ in range(2):
+            device.requests.clear()
+            assert await plc.read(tag("Count"), tag("Motor.Speed")) == [7, 0]
         assert [request[0] for request in device.requests[:-1]] == [messages.MULTIPLE]
         assert device.requests[-1] == messages.ASK_MARKER
+
+
+@pytest.mark.parametrize("addresses", [["Count", "Row"], ["Row"], ["Count", "Motor.Speed"]])
+@pytest.mark.parametrize("hidden", [set(), {"Speed"}])
+async def test_nothing_is_read_after_the_last_change_marker(addresses, hidden):
+    async with controller(hidden=hidden) as (device, plc):
+        await plc.read(*map(tag, addresses))
+        assert device.requests[-1].endswith(messages.ASK_MARKER)
 
 
 @pytest.mark.parametrize("habit", [habits.NO_PACKING, habits.OVERSIZE_REPLIES, habits.SEALED_STRUCTURES])

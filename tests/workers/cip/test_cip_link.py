@@ -113,18 +113,18 @@ async def test_a_wrong_tag_is_bad_alone_and_the_log_says_why(plc, caplog, bad, c
 async def test_arrays_and_structures_are_read_whole(device, plc):
     device.project.put("Row", list(range(3000)))
     assert await plc.read(*(tag(f"Row[{at}]") for at in range(3000))) == list(range(3000))
-    assert len(device.requests) == 5  # 12,000 bytes, and the change marker
+    assert len(device.requests) == 4  # 12,000 bytes
     device.requests.clear()
     for at in range(200):
         device.project.put(f"Motors[{at}].Status", at)
     tags = [tag(f"Motors[{at}].{member}") for at in range(200) for member in ("Running", "Status")]
     assert await plc.read(*tags) == [value for at in range(200) for value in (False, at)]
-    assert len(device.requests) == 2
+    assert len(device.requests) == 1
 
 
 async def test_a_big_structure_is_not_read_for_one_member(plc):
     await plc.run(found := plc.plan(tag("Line[1].Log[7]")))
-    assert found.describe() == ["read Line[1].Log[7]", "read the change marker"]
+    assert found.describe() == ["read Line[1].Log[7], the change marker"]
 
 
 async def test_scattered_scalars_share_packets_and_ids_may_be_wide(device):
@@ -135,7 +135,7 @@ async def test_scattered_scalars_share_packets_and_ids_may_be_wide(device):
     async with connect(device) as plc:
         device.requests.clear()
         assert await plc.read(*map(tag, names)) == list(range(700))
-    assert len(device.requests) == 4
+    assert len(device.requests) == 3
 
 
 ADDRESSES = st.one_of(

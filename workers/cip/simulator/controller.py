@@ -94,8 +94,9 @@ class Controller:
         if target not in (0, _SYMBOL):
             raise Refusal(messages.UNSUPPORTED)
         try:
-            path = [self.project.by_id[instance].name, *path] if target else path
-            spot = self.project.find(path)
+            project = self.project
+            path = [project.by_id[instance].name, *path] if target else path
+            spot = project.find(path)
         except KeyError:
             raise Refusal(messages.BAD_PATH) from None
         except IndexError:
@@ -105,7 +106,11 @@ class Controller:
         if service in (messages.READ, messages.READ_FRAGMENT):
             if self.habits.get(habits.SEALED_STRUCTURES) and not spot.node.kind.type:
                 raise Refusal(messages.DENIED)
-            return _read(spot, data, _HUGE if self.habits.get(habits.OVERSIZE_REPLIES) else room)
+            code, value = _read(spot, data, _HUGE if self.habits.get(habits.OVERSIZE_REPLIES) else room)
+            if service == messages.READ and len(data) == 2 and spot.node.kind not in (BOOL, SHORT_STRING):
+                values = memoryview(spot.memory)[spot.offset : spot.offset + _size_of(spot, data)]
+                project.plain_reads[request] = messages.reply_head(service) + spot.node.kind.header, values
+            return code, value
         if path[0] in self.read_only:
             raise Refusal(messages.DENIED)
         (_modify if service == messages.MODIFY else _write)(service, spot, data)
@@ -123,9 +128,13 @@ class Controller:
             raise Refusal(messages.DENIED)
         replies = []
         room -= 2 + 2 * len(requests)
+        known = {} if self.hidden or self.habits else self.project.plain_reads  # finding a tag is the slow part
         for request in requests:
-            replies.append(self.answer(request, room))
-            room -= len(replies[-1])
+            read = known.get(request)
+            if not read or len(reply := read[0] + read[1]) > room:
+                reply = self.answer(request, room)
+            replies.append(reply)
+            room -= len(reply)
         return messages.EMBEDDED_ERROR if any(reply[2] for reply in replies) else messages.OK, messages.join(replies)
 
     def _describe_template(self, service: int, instance: int, data: bytes, room: int) -> tuple[int, bytes]:

@@ -48,6 +48,7 @@ class Project:
             name.lower(): Node(name, *self._parse(declared), instance=instance)
             for instance, (name, declared) in enumerate(tags.items(), first_id)
         }
+        self.plain_reads: dict[bytes, tuple[bytes, memoryview]] = {}  # by request: its reply's start, and its values
         self.by_id = {node.instance: node for node in self.tags.values()}
         self.memory = {node: bytearray(node.kind.size * prod(node.shape)) for node in self.tags.values()}
 
