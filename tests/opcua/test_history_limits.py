@@ -2,6 +2,7 @@
 
 import time
 from datetime import UTC, datetime
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -79,3 +80,25 @@ async def test_refused_reads_are_audited_without_a_flood(served, caplog):
             assert [result.StatusCode.is_good() for result in response.Results] == [True, False]
     (record,) = audited(caplog, "history")
     assert (record["user"], record["outcome"], record["tags"]) == ("bob", "BadUserAccessDenied", ["d.t1"])
+
+
+async def test_many_nodes_share_an_open_file_and_each_has_its_own_result(served):
+    start = datetime.now(UTC)
+    slots = served.hub.plan.devices["d"].slots
+    batch = Batch.null(slots, served.hub.table.types[slots], 0)
+    batch.bits[:] = to_bits(-1.0 - np.arange(TAGS))
+    served.do(served.hub.emit, batch)
+    numbers = list(range(TAGS + 1)) * 20
+    nodes = [ua.HistoryReadValueId(ua.NodeId(f"d.t{number}", 2)) for number in numbers]
+    asked = ua.HistoryReadParameters(
+        ua.ReadRawModifiedDetails(False, start, datetime.now(UTC), 0, False), 0, False, nodes
+    )
+    async with ua_session(served.url, None) as session:
+        with (
+            mock.patch.object(History, "reading", autospec=True, side_effect=History.reading) as reading,
+            mock.patch("pipeline.opcua.history.service._RUN_SECONDS", 60),
+        ):
+            results = (await session.ask(None, "HistoryRead", asked)).Results
+    found = [each.HistoryData.DataValues[-1].Value.Value if each.StatusCode.is_good() else None for each in results]
+    assert found == [-1 - number if number < TAGS else None for number in numbers]
+    assert 0 < reading.call_count < 10

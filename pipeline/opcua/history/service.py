@@ -3,12 +3,15 @@
 import asyncio
 import logging
 import struct
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
 from functools import partial
 from itertools import groupby, islice
+from time import monotonic
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,7 +23,7 @@ from pipeline.model.access import Identity, Role
 from pipeline.model.types import DataType, Times
 from pipeline.opcua.alarms import Conditions
 from pipeline.opcua.encoding.packing import pack_values
-from pipeline.opcua.encoding.wire import EMPTY, INT32, as_node
+from pipeline.opcua.encoding.wire import EMPTY, INT32, Node, as_node
 from pipeline.opcua.history.paging import Cursor, raw_page, time_domain, with_bounds
 from pipeline.opcua.limits import MAX_CONTINUATION_POINTS, MAX_NODES_PER_HISTORY_READ, check_count
 from pipeline.opcua.server import OpcUaServer
@@ -48,6 +51,8 @@ MAX_PAGE_BYTES = 2**20  # only strings and arrays reach it
 _RESULT_BYTES = 48  # a result with a continuation point and no values
 _NUMBER_BYTES = 22  # the longest that a number is, encoded
 _JOB_BYTES = 1024
+# Opening the file costs more than reading a short history, so a thread takes several nodes in one go, up to these.
+_RUN_NODES, _RUN_BYTES, _RUN_SECONDS = 64, 2**17, 0.02
 _EVENT_HISTORY = 4  # a bit of EventNotifier
 _MAX_EVENTS_SCANNED = 20_000  # for one page, however few of them pass the filter
 
@@ -85,13 +90,64 @@ class _Room(NamedTuple):
 _Job = Callable[[HistoryReader, _Room, Identity], _Page]
 
 
+class _Task(NamedTuple):
+    job: _Job
+    size: int  # the bytes that a continuation point for it holds
+
+
+_Points = ContinuationPoints[tuple[ua.NodeId, _Task]]
+
+
+class _Answers:
+    """The nodes share the client's message size evenly. What does not fit gets a continuation point."""
+
+    def __init__(self, session: Session, reply: Reply, points: _Points, nodes: list[ua.HistoryReadValueId]) -> None:
+        self._session, self._reply, self._points, self._nodes = session, reply, points, nodes
+        self.left = len(nodes)
+        self.denied: list[Node] = []
+        self._sent = self._new_points = 0
+
+    def room(self) -> _Room:
+        """For each of the nodes that are left."""
+        values, size = MAX_VALUES_A_CALL // len(self._nodes), min(self._spare() // self.left, MAX_PAGE_BYTES)
+        return _Room(max(values, 1), max(size, 1))
+
+    def add(self, task: _Task | int, outcome: _Page | int) -> None:
+        """The result of the next node."""
+        node_id = self._nodes[-self.left].NodeId
+        if isinstance(outcome, int):
+            self.denied += [as_node(node_id)] * (outcome == _Codes.BadUserAccessDenied)
+            self._reply.add(_result(outcome))
+        else:
+            assert isinstance(task, _Task)
+            self._reply.add(self._result(node_id, task, outcome))
+        self.left -= 1
+
+    def _spare(self) -> int:
+        return self._reply.room - len(EMPTY) - self.left * _RESULT_BYTES
+
+    def _result(self, node_id: ua.NodeId, task: _Task, page: _Page) -> bytes:
+        if page.count and len(page.data.Body or b"") > self._spare():
+            if not self._sent:  # or else it may fit in the next response
+                return _result(_Codes.BadResponseTooLarge)
+            page = _Page(0, _encoded(page.data.TypeId.Identifier, EMPTY), task.job)
+        point = None
+        if page.next:
+            point = self._points.add(self._session, (node_id, _Task(page.next, task.size)), task.size, self._new_points)
+            if not point:
+                return _result(_Codes.BadNoContinuationPoints)
+            self._new_points += 1
+        self._sent += page.count
+        return _result(_Codes.Good if page.count or point else _Codes.GoodNoData, page.data, point)
+
+
 class HistoryService(Surface):
     async def prepare(self) -> None:
         opcua = self.hub.find(OpcUaServer)
         assert opcua
         self._history = next(surface for surface in self.hub.surfaces if isinstance(surface, HistoryStore))
         self._opcua, self._table = opcua, self.hub.table
-        self._points: ContinuationPoints[tuple[ua.NodeId, _Job, int]] = ContinuationPoints(self.hub.budget)
+        self._points: _Points = ContinuationPoints(self.hub.budget)
         self._threads = ThreadPoolExecutor(2, "history-read")
         opcua.services[_Ids.HistoryReadRequest_Encoding_DefaultBinary] = self._serve
         opcua.on_session_closed.append(self._points.release)
@@ -132,7 +188,6 @@ class HistoryService(Surface):
             reply.send(EMPTY)
 
     async def _read(self, session: Session, params: ua.HistoryReadParameters, reply: Reply) -> None:
-        """The nodes share the client's message size evenly. What does not fit gets a continuation point."""
         nodes, details = params.NodesToRead, params.HistoryReadDetails
         job_bytes = _JOB_BYTES
         times = None
@@ -145,41 +200,33 @@ class HistoryService(Surface):
             _require(params.TimestampsToReturn != ua.TimestampsToReturn.Server, _Codes.BadTimestampNotSupported)
             _require(params.TimestampsToReturn < ua.TimestampsToReturn.Neither, _Codes.BadTimestampsToReturnInvalid)
         await self._history.flush()
-        denied, sent, new_points, turn = [], 0, 0, Turn()
-        for place, node in enumerate(nodes):
-            await turn.give_way()
-            left = len(nodes) - place
-            spare = reply.room - len(EMPTY) - left * _RESULT_BYTES
-            room = _Room(max(MAX_VALUES_A_CALL // len(nodes), 1), max(min(spare // left, MAX_PAGE_BYTES), 1))
-            try:
-                name = self._allowed(session.identity, node.NodeId, details)
-                if node.ContinuationPoint:
-                    owner, job, size = self._points.pop(session, node.ContinuationPoint) or (None, None, 0)
-                    _require(owner == node.NodeId, _Codes.BadContinuationPointInvalid)
-                else:
-                    _require(not node.IndexRange, _Codes.BadIndexRangeNoData)
-                    size = job_bytes
-                    if times is None:
-                        job = self._plan(name, node.NodeId, details, place, len(nodes))
-                    else:
-                        job = partial(_at_times, name, times)
-                assert job
-                page = await asyncio.wrap_future(self._threads.submit(self._run, job, room, session.identity))
-                if page.count and len(page.data.Body or b"") > spare:
-                    _require(sent, _Codes.BadResponseTooLarge)  # or else it may fit in the next response
-                    page = _Page(0, _encoded(page.data.TypeId.Identifier, EMPTY), job)
-                point = None
-                if page.next:
-                    point = self._points.add(session, (node.NodeId, page.next, size), size, new_points)
-                    _require(point, _Codes.BadNoContinuationPoints)
-                    new_points += 1
-            except ua.UaStatusCodeError as error:
-                denied += [as_node(node.NodeId)] * (error.code == _Codes.BadUserAccessDenied)
-                reply.add(_result(error.code))
-            else:
-                sent += page.count
-                reply.add(_result(_Codes.Good if page.count or point else _Codes.GoodNoData, page.data, point))
-        session.audit_denied("history", denied)
+
+        def task_for(place: int) -> _Task:
+            node = nodes[place]
+            name = self._allowed(session.identity, node.NodeId, details)
+            if node.ContinuationPoint:
+                owner, task = self._points.pop(session, node.ContinuationPoint) or (None, None)
+                if task is None or owner != node.NodeId:
+                    raise ua.UaStatusCodeError(_Codes.BadContinuationPointInvalid)
+                return task
+            _require(not node.IndexRange, _Codes.BadIndexRangeNoData)
+            if times is not None:
+                return _Task(partial(_at_times, name, times), job_bytes)
+            return _Task(self._plan(name, node.NodeId, details, place, len(nodes)), job_bytes)
+
+        answers, turn = _Answers(session, reply, self._points, nodes), Turn()
+        tasks: deque[_Task | int] = deque()  # of the next nodes, or the status that refuses one
+        while answers.left:
+            while len(tasks) < min(answers.left, 1 if job_bytes > _RUN_BYTES // _RUN_NODES else _RUN_NODES):
+                await turn.give_way()
+                try:
+                    tasks.append(task_for(len(nodes) - answers.left + len(tasks)))
+                except ua.UaStatusCodeError as error:
+                    tasks.append(error.code)
+            run = self._threads.submit(self._run, list(tasks), answers.room(), session.identity)
+            for outcome in await asyncio.wrap_future(run):
+                answers.add(tasks.popleft(), outcome)
+        session.audit_denied("history", answers.denied)
 
     def _allowed(self, identity: Identity, node_id: ua.NodeId, details: object) -> str:
         """The tag's own name, or nothing for events. It is checked for every page, since rights change."""
@@ -226,13 +273,25 @@ class HistoryService(Surface):
         width = min(round(details.ProcessingInterval * 1000) or abs(end - start), abs(end - start))
         return partial(_processed, name, _AGGREGATES[function], quality, start, end, width)
 
-    def _run(self, job: _Job, room: _Room, identity: Identity) -> _Page:
+    def _run(self, tasks: list[_Task | int], room: _Room, identity: Identity) -> list[_Page | int]:
+        """The outcomes of the first few, and of one at least."""
+        outcomes: list[_Page | int] = []
+        reader, size, end = None, 0, monotonic() + _RUN_SECONDS
         try:
-            with self._history.reading() as reader:
-                return job(reader, room, identity)
+            with ExitStack() as stack:
+                for task in tasks:
+                    if isinstance(task, int):
+                        outcomes.append(task)
+                        continue
+                    reader = reader or stack.enter_context(self._history.reading())
+                    outcomes.append(page := task.job(reader, room, identity))
+                    size += len(page.data.Body or b"")
+                    if size > _RUN_BYTES or monotonic() > end:
+                        break
         except UnreadableHistory as error:
             log.error("%s", error)
-            raise ua.UaStatusCodeError(_Codes.BadDataUnavailable) from None
+            outcomes.append(_Codes.BadDataUnavailable)
+        return outcomes[: len(tasks)]
 
     def _events(
         self,
