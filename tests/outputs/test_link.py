@@ -11,7 +11,7 @@ import pytest
 from pipeline.model import status
 from pipeline.model.access import Identity, Role
 from pipeline.model.batch import Batch
-from pipeline.model.records import GapCause
+from pipeline.model.records import AlarmChanged, GapCause
 from pipeline.model.types import DataType
 from pipeline.outputs.forwarder import frames, publisher_end
 from pipeline.outputs.forwarder.forwarder import Forwarder
@@ -91,6 +91,22 @@ async def test_polls_that_share_no_tag_become_one_record(tmp_path):
         await eventually(lambda: ends.far.series("d.n")[-1] == 4)
         records = [record.batch.values() for chunk in ends.far.chunks for record in chunk.records]
         assert records == [[1, "a", 2], [3, "b"], [4]]
+
+
+async def test_a_flood_of_alarms_keeps_its_place_among_the_values(tmp_path):
+    async with ends_of(tmp_path) as ends:
+        await ends.start_forwarder()
+        await eventually(lambda: ends.far.series("d.n"))
+        ends.far.chunks.clear()
+        order = [*(f"a{number}" for number in range(300)), 1, "b", 2, "c"]
+        for each in order:
+            if isinstance(each, str):
+                ends.hub.stream.record_alarm({"alarm": each, "retain": True, "change": "raised", "event_id": each})
+            else:
+                ends.emit("d.n", each)
+        await eventually(lambda: len(ends.far.alarms) == 302)
+        records = [record for chunk in ends.far.chunks for record in chunk.records]
+        assert [r.event["alarm"] if isinstance(r, AlarmChanged) else r.batch.values()[0] for r in records] == order
 
 
 async def test_a_forwarder_that_takes_nothing_costs_bounded_memory_and_a_counted_gap(tmp_path, monkeypatch):
