@@ -1,5 +1,6 @@
 """What a request asks of many nodes is done together, and comes out as it would one by one."""
 
+import random
 from dataclasses import replace
 from unittest import mock
 
@@ -9,6 +10,7 @@ from asyncua import Client, ua
 from pipeline.logic.alarms import Alarms
 from pipeline.logic.alarms.journal import Journal
 from pipeline.opcua.alarms import NAMESPACE, Conditions
+from pipeline.opcua.services import translate
 from tests.support.gateway import eventually
 from tests.support.opcua_server import Served, audited
 
@@ -93,3 +95,52 @@ async def test_descriptions_of_tags_look_like_those_of_other_nodes(served, stamp
     tag, folder = found[1:3]
     assert bool(tag.ServerTimestamp) == bool(folder.ServerTimestamp)
     assert replace(tag, ServerTimestamp=None) == replace(folder, ServerTimestamp=None)
+
+
+def path(start, *names, inverse=False):
+    kind = ua.NodeId(ua.ObjectIds.HierarchicalReferences)
+    elements = [ua.RelativePathElement(kind, inverse, True, ua.QualifiedName(name, 2)) for name in names]
+    return ua.BrowsePath(ua.NodeId(start, 2) if isinstance(start, str) else ua.NodeId(start), ua.RelativePath(elements))
+
+
+PATHS = [
+    (path(85, "d", "a"), "d.a"),
+    (path(85, "d", "b"), "d.b"),
+    (path(85, "d", "in"), "d.in"),
+    (path(85, "d", "in", "c"), "d.in.c"),
+    (path("d", "in", "c"), "d.in.c"),
+    (path("d.in.c", "in", "d", inverse=True), "d"),
+    (path(85, "d"), "d"),
+    (path(85, "e", "a"), "BadNoMatch"),
+    (path(85, "d", "c"), "BadNoMatch"),
+    (path(85, "d", "in.c"), "BadNoMatch"),
+    (path(85, "d", "a", "a"), "BadNoMatch"),
+    (path(85, "d", ""), "BadBrowseNameInvalid"),
+    (path(85, "e", "", "a"), "BadBrowseNameInvalid"),
+    (path("e", "in", ""), "BadNodeIdUnknown"),
+    (path(85), "BadNothingToDo"),
+    (path(85, *"d" * 101), "BadQueryTooComplex"),
+]
+
+
+@pytest.mark.parametrize("remembered", [3, 10_000])
+async def test_a_path_leads_where_it_does_whatever_came_before(served, monkeypatch, remembered):
+    monkeypatch.setattr(translate, "_REMEMBERED", remembered)
+    paths, expected = zip(*random.Random(1).choices(PATHS, k=400), strict=True)
+    async with Client(served.url, timeout=60) as client:
+        results = await client.uaclient.translate_browsepaths_to_nodeids(list(paths))
+    found = [
+        ",".join(target.TargetId.Identifier for target in each.Targets) or each.StatusCode.name for each in results
+    ]
+    assert tuple(found) == expected
+
+
+async def test_browsed_tags_keep_their_places_among_other_nodes(served):
+    parents = {"d.a": ["d"], "d.in": ["d"], "d.in.c": ["d.in"], "d.none": "BadNodeIdUnknown"}
+    names = random.Random(1).choices(list(parents), [20, 1, 20, 1], k=1200)
+    up = ua.BrowseDirection.Inverse, ua.NodeId(), True, 0, ua.BrowseResultMask.All
+    asked = ua.BrowseParameters(NodesToBrowse=[ua.BrowseDescription(ua.NodeId(name, 2), *up) for name in names])
+    async with Client(served.url, timeout=60) as client:
+        results = await client.uaclient.browse(asked)
+    found = [[one.NodeId.Identifier for one in each.References] or each.StatusCode.name for each in results]
+    assert found == [parents[name] for name in names]

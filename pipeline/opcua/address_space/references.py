@@ -1,7 +1,8 @@
 """The references of a node, already encoded as ReferenceDescriptions."""
 
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from functools import cached_property
 from typing import NamedTuple
 
 from asyncua import ua
@@ -23,7 +24,7 @@ from pipeline.opcua.encoding.wire import NULL, TAG_NAMESPACE, Node, pack_string_
 from pipeline.publisher.tag_tree import ROOT
 
 _Ids, _Class, _Mask = ua.ObjectIds, ua.NodeClass, ua.BrowseResultMask
-_OBJECTS = ua.NodeId(_Ids.ObjectsFolder)
+OBJECTS = ua.NodeId(_Ids.ObjectsFolder)
 _NO_ID = nodeid_to_binary(ua.NodeId())
 _UINT16, _UINT32 = struct.Struct("<H"), struct.Struct("<I")
 _TAG_PREFIX = _UINT16.pack(TAG_NAMESPACE)
@@ -72,6 +73,23 @@ class ReferenceFilter(dict[Shape, tuple[bytes, bytes] | None]):
     def __missing__(self, shape: Shape) -> tuple[bytes, bytes] | None:
         self[shape] = frame = self._frame(shape) if self._passes(shape) else None
         return frame
+
+    @cached_property
+    def parents(self) -> bool:
+        return bool(self[_TO_PARENT])
+
+    @cached_property
+    def folders(self) -> bool:
+        return bool(self[_TO_FOLDER])
+
+    @cached_property
+    def tags(self) -> bool:
+        return bool(self[_TO_TAG[()]])
+
+    @cached_property
+    def of_plain_tags(self) -> list[bytes] | None:
+        """The references of any tag that has no properties, if they are the same for all."""
+        return None if self.parents else _to_type(_TYPE_OF_TAG[()], self)
 
     def encode(self, frame: tuple[bytes, bytes], target: bytes, browse_name: bytes, display_name: bytes) -> bytes:
         return b"".join(
@@ -125,17 +143,18 @@ class References:
         wanted: ReferenceFilter,
         name: ua.QualifiedName | None = None,
     ) -> Iterator[bytes]:
-        """Given a name, only references to nodes that may have that browse name. The caller must still compare."""
+        """Given a name, stored nodes of other names are left out, and so is all that `below` finds."""
         if found.kind == TAG:
             yield from self.of_tag(found.name, found.slot, wanted)
         elif found.kind == FOLDER:
             yield from _to_type(_Ids.FolderType, wanted) + self._to_parent(found.name, wanted)
-            yield from self._children(identity, found.name, wanted, name)
+            if name is None:
+                yield from self._children(identity, found.name, wanted)
         elif found.kind == STORED:
             node_id = self._space.node_id(node) if isinstance(node, str) else node
             yield from self._stored(identity, node_id, wanted, name)
-            if node_id == _OBJECTS:
-                yield from self._children(identity, ROOT, wanted, name)
+            if node_id == OBJECTS and name is None:
+                yield from self._children(identity, ROOT, wanted)
         else:
             owner = Shape(_Ids.HasProperty, False, _Class.Variable, _TYPE_OF_TAG[self._properties(found.slot)])
             yield from _to_type(_Ids.PropertyType, wanted)
@@ -143,38 +162,37 @@ class References:
 
     def of_tag(self, name: str, slot: int, wanted: ReferenceFilter) -> list[bytes]:
         properties = self._properties(slot)
+        if not properties and (references := wanted.of_plain_tags) is not None:
+            return references
         references = _to_type(_TYPE_OF_TAG[properties], wanted) + self._to_parent(name, wanted)
         for kind in properties:
             references += wanted.named(_TO_PROPERTY, pack_string_id(f"{kind}:{name}", OWN_NAMESPACE), kind, b"\0\0")
         return references
 
-    def below(self, identity: Identity, folder: str, wanted: ReferenceFilter, name: str) -> list[Node]:
-        """The children of a folder that `of` would give for a name in the tags' namespace, with nothing encoded."""
-        folders, tags = self._named(identity, folder, name)
-        found: list[Node] = []
-        if folders and wanted[_TO_FOLDER]:
-            found += [self._space.folder_id(path) if path in self._table.slot_of else path for path in folders]
-        return [*found, *tags] if tags and wanted[_TO_TAG[()]] else found
-
-    def _named(self, identity: Identity, path: str, label: str) -> tuple[list[str], list[str]]:
-        """The folders and the tags with this label in a folder."""
+    def below(self, identity: Identity, folder: str, wanted: ReferenceFilter, label: str) -> list[Node]:
+        """The children of a folder that have this label, with nothing encoded."""
         space, table = self._space, self._table
-        tree, folders, tags = space.tree(identity), [], []
-        for name in (label,) if path == ROOT else (f"{path}.{label}", f"{path}/{label}"):
+        tree = space.tree(identity)
+        found: list[Node] = []
+        for name in (label,) if folder == ROOT else (f"{folder}.{label}", f"{folder}/{label}"):
             is_folder, slot = tree.get(name), table.slot_of.get(name)
-            if (is_folder or slot is not None) and space.split(name)[0] == path:
-                if is_folder:
-                    folders.append(name)
-                if slot is not None and identity.may(Role.READ, table.names[slot]):
-                    tags.append(name)
-        return folders, tags
+            if (is_folder or slot is not None) and space.split(name)[0] == folder:
+                if is_folder and wanted.folders:
+                    found.append(name if slot is None else space.folder_id(name))
+                if (
+                    slot is not None
+                    and wanted.tags
+                    and (not identity.patterns or identity.may(Role.READ, table.names[slot]))
+                ):
+                    found.append(name)
+        return found
 
     def _properties(self, slot: int) -> tuple[str, ...]:
         spec = self._table.specs[slot]
         return properties_of(spec, self._table.types.item(slot)) if spec.unit or spec.min is not None else ()
 
     def _to_parent(self, name: str, wanted: ReferenceFilter) -> list[bytes]:
-        if not wanted[_TO_PARENT]:
+        if not wanted.parents:
             return []
         path = self._space.split(name)[0]
         target = nodeid_to_binary(self._space.folder_id(path))
@@ -182,23 +200,14 @@ class References:
             return wanted.named(_TO_PARENT, target, "Objects", b"\0\0")
         return wanted.named(_TO_PARENT, target, self._space.split(path)[1])
 
-    def _children(
-        self, identity: Identity, path: str, wanted: ReferenceFilter, name: ua.QualifiedName | None
-    ) -> Iterator[bytes]:
-        space, tree = self._space, self._space.tree(identity)
-        folders: Sequence[str]
-        tags: Sequence[str]
-        if name is not None:
-            folders, tags = self._named(identity, path, name.Name)
-        elif folder := tree.get(path):
-            folders, tags = folder
-        else:
-            return
+    def _children(self, identity: Identity, path: str, wanted: ReferenceFilter) -> Iterator[bytes]:
+        space = self._space
+        folders, tags = space.tree(identity).get(path) or ((), ())
         start = len(path) + 1 if path else 0
-        if wanted[_TO_FOLDER]:
+        if wanted.folders:
             for child in folders:
                 yield from wanted.named(_TO_FOLDER, nodeid_to_binary(space.folder_id(child)), child[start:])
-        if wanted[_TO_TAG[()]]:
+        if wanted.tags:
             table, encode = self._table, wanted.encode
             frames = {properties: frame for properties, shape in _TO_TAG.items() if (frame := wanted[shape])}
             for child in tags:

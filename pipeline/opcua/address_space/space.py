@@ -50,6 +50,7 @@ _VARIANT_TYPES = {
     _Ids.MinimumSamplingInterval: _Type.Double,
     _Ids.Historizing: _Type.Boolean,
 }
+_NUMBERS = {kind.value for kind in DataType if kind.is_number or kind is DataType.UNKNOWN}
 _NO_PARTIAL_WRITES = 1 << 10  # WriteFullArrayOnly, a bit of AccessLevelEx
 
 
@@ -70,7 +71,7 @@ def bad_value(code: int) -> ua.DataValue:
 
 def properties_of(spec: TagSpec, code: int) -> tuple[str, ...]:
     """A tag whose type is still unknown counts as a number."""
-    if not DataType.INT8 <= (code & ~ARRAY or DataType.INT8) <= DataType.FLOAT64:
+    if code & ~ARRAY not in _NUMBERS:
         return ()
     return (RANGE,) * (spec.min is not None and spec.max is not None) + (UNITS,) * bool(spec.unit)
 

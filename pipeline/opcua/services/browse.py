@@ -22,6 +22,7 @@ from pipeline.runtime.turns import Steps
 
 _Codes = ua.StatusCodes
 _RESULT = struct.Struct("<Iii")  # status, no continuation point, count
+_NO_REFERENCES = _RESULT.pack(0, -1, 0)
 _REST_BYTES = 4096  # suspended generators, and their selection
 _SELECTION_BYTES = 2048
 _STEP = 500
@@ -47,6 +48,12 @@ class _Response:
 
     def refuse(self, code: int) -> None:
         self._reply.add(_RESULT.pack(code, -1, 0))
+
+    def add_results(self, results: list[bytes]) -> None:
+        """Takes them out of the list."""
+        if results:
+            self._reply.add(b"".join(results))
+            results.clear()
 
     def add_page(self, rest: _Rest) -> Steps[None]:
         page, count, point = bytearray(), 0, None
@@ -101,25 +108,34 @@ class ViewServices:
         yield from space.tree(identity).built()
         response = _Response(session, reply, len(nodes), self._points)
         table, of_tag, sees_all, denied = space.table, self._references.of_tag, not identity.patterns, []
+        of_tags: list[bytes] = []  # results that are not yet in the reply
         for row, (node, wanted) in enumerate(zip(nodes, selections, strict=True)):
             if not row % _STEP:
+                response.add_results(of_tags)
                 yield
-            if wanted.status:
-                response.refuse(wanted.status)
-                continue
-            if sees_all and isinstance(node, str) and (slot := table.slot_of.get(node)) is not None:
+            if (
+                sees_all
+                and not wanted.status
+                and isinstance(node, str)
+                and (slot := table.slot_of.get(node)) is not None
+            ):
                 references = of_tag(node, slot, wanted)
+                if not references:
+                    of_tags.append(_NO_REFERENCES)
+                    continue
                 encoded = b"".join(references)
                 if len(references) <= page_size and len(encoded) <= response.room:
                     response.room -= len(encoded)
-                    reply.add(_RESULT.pack(0, -1, len(references)) + encoded)
+                    of_tags.append(_RESULT.pack(0, -1, len(references)) + encoded)
                     continue
-            if isinstance(found := space.find(identity, node), int):
+            response.add_results(of_tags)
+            if isinstance(found := wanted.status or space.find(identity, node), int):
                 response.refuse(found)
                 denied += [node] * (found == _Codes.BadUserAccessDenied)
             else:
                 yield from response.add_page(_Rest([], self._references.of(identity, node, found, wanted), page_size))
                 yield
+        response.add_results(of_tags)
         session.audit_denied("browse", denied)
         reply.send(EMPTY)
 
