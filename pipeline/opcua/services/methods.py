@@ -3,13 +3,13 @@
 import logging
 import struct
 from collections.abc import Awaitable, Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import groupby
 from typing import Any, NamedTuple, TypeAlias
 
 from asyncua import ua
-from asyncua.ua.ua_binary import struct_to_binary
+from asyncua.ua.ua_binary import struct_to_binary, variant_to_binary
 
 from pipeline.model.access import Identity, Role
 from pipeline.opcua.address_space.space import Space
@@ -38,7 +38,8 @@ class Call:
     request_size: int  # in bytes, which bounds the work of reading the arguments
 
 
-Handler: TypeAlias = Callable[[Call], Awaitable[Sequence[ua.Variant] | ua.CallMethodResult | None]]
+# An output that is too large for asyncua's encoder may be bytes: a Variant that is already encoded.
+Handler: TypeAlias = Callable[[Call], Awaitable[Sequence[ua.Variant | bytes] | ua.CallMethodResult | None]]
 # Gets calls that follow each other in a request, no two on one object. Returns the status of each.
 HandlerOfMany: TypeAlias = Callable[[list[Call]], Awaitable[list[int]]]
 
@@ -80,7 +81,7 @@ class Methods:
                 for result in await self._call_and_audit(request, run):
                     await turn.give_way()  # a handler need never wait
                     try:
-                        reply.add(struct_to_binary(result), leave=left * _BARE_RESULT.size)
+                        reply.add(_encode(result), leave=left * _BARE_RESULT.size)
                     except ua.UaStatusCodeError as error:  # the results of the others must still arrive
                         code = error.code if result.OutputArguments else result.StatusCode.value
                         reply.add_unasked(_BARE_RESULT.pack(code, 0, 0, 0))
@@ -209,6 +210,14 @@ async def _answer_many(handler: HandlerOfMany, calls: list[Call]) -> list[ua.Cal
 
 def _result(code: int) -> ua.CallMethodResult:
     return ua.CallMethodResult(ua.StatusCode(code))
+
+
+def _encode(result: ua.CallMethodResult) -> bytes:
+    if not result.OutputArguments:
+        return bytes(struct_to_binary(result))
+    outputs = [each if isinstance(each, bytes) else variant_to_binary(each) for each in result.OutputArguments]
+    head = struct_to_binary(replace(result, OutputArguments=[]))[: -INT32.size]  # the outputs come last
+    return b"".join((head, INT32.pack(len(outputs)), *outputs))
 
 
 def _decode(request: Request) -> list[_Asked]:

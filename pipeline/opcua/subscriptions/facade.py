@@ -6,7 +6,9 @@ from typing import Any
 import numpy as np
 from asyncua import ua
 
+from pipeline.model.types import ARRAY, DataType
 from pipeline.opcua.address_space.space import Space
+from pipeline.opcua.encoding.packing import encode_boxed
 from pipeline.opcua.services.methods import Call
 from pipeline.opcua.sessions import Session
 from pipeline.opcua.subscriptions.events import Event, server_event
@@ -77,11 +79,11 @@ class Subscriptions:
         self._nodes.announced.add(node_id)
         return lambda: self._nodes.sample(self._nodes.by_node.get(node_id, ()))
 
-    async def list_items(self, call: Call) -> list[ua.Variant]:
+    async def list_items(self, call: Call) -> list[bytes]:
         """GetMonitoredItems, with which clients check their subscriptions after a transfer."""
         rows = self._items.of(self._argument(call.session, *call.arguments).key)
         columns = self._items.ids(rows), self._items.handle[rows]
-        return [ua.Variant(column.tolist(), ua.VariantType.UInt32) for column in columns]
+        return [encode_boxed(DataType.UINT32 | ARRAY, column) for column in columns]
 
     async def resend(self, call: Call) -> None:
         await run_steps(self._monitoring.resend(self._argument(call.session, *call.arguments)))

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+from tests.support.gateway import wait_until
 from tools.benchmarks import servers
 from tools.benchmarks.harness import Bench, Row
 from tools.benchmarks.load import Load
@@ -24,10 +25,15 @@ def run(bench: Bench) -> Iterator[Row]:
     yield Row("500,000 tags: memory (PSS)", "MB", large.pss_megabytes, target=400)
     yield Row("500,000 tags: start to serving", "s", start_seconds, target=15)
 
-    million, _, state = serve(Load(devices=200))
+    load = bench.size(Load(devices=200), Load(devices=2, tags=100))
+    with servers.plant(bench, load) as ports, servers.ringway(bench, load, ports) as server:
+        wait_until(lambda: all(device["cycles"] > 1 for device in server.gateway.state()["devices"]), 600)
+        at_start = _overruns(server.gateway.state())
+        million, state = measure(bench, server, load), server.gateway.state()
     yield Row("1,000,000 tags: delivered", "/s", million.per_second)
     yield Row("1,000,000 tags: dropped", "", state["counters"]["dropped"], target=0)
-    yield Row("1,000,000 tags: polls skipped", "", sum(device["overruns"] for device in state["devices"]), target=0)
+    yield Row("1,000,000 tags: polls skipped once all devices run", "", _overruns(state) - at_start, target=0)
+    yield Row("1,000,000 tags: polls skipped before that", "", at_start)
     yield Row("1,000,000 tags: CPU", "cores", million.cores, target=2)
     yield Row("1,000,000 tags: memory (PSS)", "MB", million.pss_megabytes)
 
@@ -48,3 +54,7 @@ def run(bench: Bench) -> Iterator[Row]:
     yield Row("5,000 tags every 10 ms: polls skipped", "%", 100 * device["overruns"] / device["cycles"], target=0)
     yield Row("5,000 tags every 10 ms: delivered", "/s", fast.per_second)
     yield Row("5,000 tags every 10 ms: p99 from reply to client", "ms", fast.p99_ms, target=3)
+
+
+def _overruns(state: dict) -> int:
+    return sum(device["overruns"] for device in state["devices"])
