@@ -1,6 +1,8 @@
 """Finds the command that was asked for, and imports only that one."""
 
+import gc
 import importlib
+import os
 import pkgutil
 import sys
 from typing import Annotated
@@ -10,6 +12,8 @@ import typer
 from pipeline.cli import commands
 from pipeline.formats.text import printable
 from pipeline.model.errors import UserError
+
+_RUN_A_GATEWAY = ("run", "demo")
 
 
 def _show_version(asked: bool) -> None:
@@ -39,8 +43,20 @@ def build_app(only: str = "") -> typer.Typer:
     return app
 
 
+def _tune_for_a_short_life() -> None:
+    """Most of a command's time goes into imports, which leave nothing to collect."""
+    gc.set_threshold(200_000)
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy would start threads that nothing uses
+    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "1")  # it would search every installed package for them
+
+
 def main() -> None:
+    name = sys.argv[1] if len(sys.argv) > 1 else ""
+    if name not in _RUN_A_GATEWAY:
+        _tune_for_a_short_life()
     try:
-        build_app(sys.argv[1] if len(sys.argv) > 1 else "")(prog_name="ringway")
+        build_app(name)(prog_name="ringway")
     except (UserError, OSError) as error:
         sys.exit("\n".join(map(printable, str(error).split("\n"))))  # it may quote a device
+    finally:
+        gc.freeze()  # or Python walks every object several times on its way out

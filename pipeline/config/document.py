@@ -10,7 +10,7 @@ from sys import intern
 from typing import Any
 
 import yaml
-from yaml import AliasEvent, MappingStartEvent, ScalarEvent, SequenceStartEvent
+from yaml import AliasEvent, MappingEndEvent, MappingStartEvent, ScalarEvent, SequenceStartEvent
 
 from pipeline.config.report import Line, Report, shown
 
@@ -130,7 +130,7 @@ class _Builder:
             node, size = self._anchors[event.anchor]
             self._count(size, line)
             return node
-        if event.tag not in (None, "tag:yaml.org,2002:str"):
+        if event.tag and event.tag != "tag:yaml.org,2002:str":
             self._report.add(line, f"YAML tags (!) are not supported; {_QUOTE}")
         self._count(1, line)
         if kind is MappingStartEvent:
@@ -160,15 +160,14 @@ class _Builder:
     def _mapping(self, start: int, depth: int) -> Map:
         node, next_event = Map(start), self._next
         value: object
-        while type(named := next_event()) is not yaml.MappingEndEvent:
+        while type(named := next_event()) is not MappingEndEvent:
             line = named.start_mark.line + 1
             if type(named) is not ScalarEvent:
                 self._report.stop(line, f"a key must be plain text; {_QUOTE}")
             key = intern(named.value)
             event = next_event()
-            if type(event) is ScalarEvent and not (event.anchor or event.tag or event.value in _NULLS):
-                value = event.value  # nearly every value, so it takes no call
-            else:
+            # Nearly every value is plain text, which takes no call.
+            if type(event) is not ScalarEvent or (value := event.value) in _NULLS or event.anchor or event.tag:
                 value = self._node(event, depth)
             if key in node:
                 self._report.add(line, f"duplicate key {shown(key)}, first on line {node.line_of(key)}; remove one")

@@ -46,7 +46,7 @@ def _rows(lines: Iterator[str], delimiter: str, above: int, report: Report) -> I
     line = above + 1
     try:
         for cells in reader:
-            if any(cells := [cell.strip() for cell in cells]):
+            if any(cells := list(map(str.strip, cells))):
                 yield line, cells
             line = above + reader.line_num + 1
     except csv.Error as error:

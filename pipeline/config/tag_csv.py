@@ -3,7 +3,7 @@
 import csv
 import re
 from collections.abc import Iterable, Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
 from itertools import islice
 from typing import TextIO
 
@@ -98,21 +98,26 @@ def _read_rows(table: Table, columns: dict[str, int], tags: TagList) -> None:
     untitled = [index for index, title in enumerate(table.header) if not title]
     known = [*columns.values(), *untitled]
     name, address, description = columns["name"], columns["address"], columns.get("description")
-    spec_columns = [(key, index) for key, index in columns.items() if key in _SPEC_COLUMNS]
+    spec_keys = [key for key in columns if key in _SPEC_COLUMNS]
+    places = [columns[key] for key in spec_keys]
+    pairs_of = cache(lambda texts: tuple(zip(spec_keys, texts, strict=True)))
     for line, cells in table.rows:
         if len(cells) < width:
             cells += [""] * (width - len(cells))
         if cells == table.header or (cells[0].startswith("#") and not cells[address]):
             continue
-        if not (cells[name] or cells[address] or any(cells[width:]) or any(cells[at] for at in known)):
+        has_more = len(cells) > width and any(cells[width:])
+        if not (cells[name] or cells[address] or has_more or any(cells[at] for at in known)):
             continue  # only a remark
-        if any(cells[width:]) or (untitled and any(cells[index] for index in untitled)):
+        if has_more or (untitled and any(cells[index] for index in untitled)):
             tags.report.add(line, "a cell has no column title above it; put a cell that holds the delimiter in quotes")
             continue
-        cells = [unguarded(cell) if "'" in cell else cell for cell in cells]
-        pairs = tuple([(key, cells[index]) for key, index in spec_columns])
+        if "'" in "".join(cells):
+            cells = list(map(unguarded, cells))
         text = "" if description is None else cells[description]
-        tags.add(cells[name], cells[address], text, pairs, line, table.decimal_mark)
+        tags.add(
+            cells[name], cells[address], text, pairs_of(tuple(map(cells.__getitem__, places))), line, table.decimal_mark
+        )
 
 
 def _guarded(text: str) -> str:
@@ -121,16 +126,17 @@ def _guarded(text: str) -> str:
 
 def write_tag_csv(tags: Sequence[Tag], out: TextIO) -> None:
     """Has the columns name, address and type, and whichever others are in use."""
-    used = {"type"}.union(*(_cells(spec) for spec in {tag.spec for tag in tags}))
+    specs = {id(tag.spec): tag.spec for tag in tags}  # like tags share their spec, and hashing one is slow
+    used = {"type"}.union(*map(_cells, specs.values()))
     keys = [key for key in _SPEC_COLUMNS if key in used]
+    of_spec = {at: [_cells(spec).get(key, "") for key in keys] for at, spec in specs.items()}
     described = any(tag.description for tag in tags)
 
     def rows() -> Iterable[list[str]]:
         yield ["name", "address", *keys, *["description"] * described]
-        for tag in tags:
-            cells = _cells(tag.spec)
-            row = [_guarded(tag.name), _guarded(tag.address), *[cells.get(key, "") for key in keys]]
-            yield [*row, _guarded(tag.description.replace("\r\n", "\n").replace("\r", "\n"))] if described else row
+        for name, address, spec, description in tags:
+            row = [guarded(name.strip()), guarded(address.strip()), *of_spec[id(spec)]]
+            yield [*row, _guarded(description.replace("\r\n", "\n").replace("\r", "\n"))] if described else row
 
     csv.writer(out, lineterminator="\n").writerows(rows())
 

@@ -227,6 +227,8 @@ def name_fault(name: str, separator: str = ".") -> str:
         return "the name is empty"
     if len(name) > MAX_NAME:
         return f"the name is longer than {MAX_NAME} characters"
+    if name.isprintable() and " " not in name and separator * 2 not in f"{separator}{name}{separator}":
+        return ""  # nearly every name, and the search is slow
     if found := _BAD_NAME[separator].search(name):
         if separator in found[0]:
             return f"the name has an empty part; remove the extra {separator!r}"

@@ -66,19 +66,20 @@ class SpecPool:
 
 
 def is_amendment(node: object) -> bool:
-    return isinstance(node, Map) and bool(node) and "address" not in node
+    return isinstance(node, Map) and "address" not in node and bool(node)
 
 
 def inline_pairs(node: dict[str, Any]) -> tuple[dict[str, str], list[Fault]]:
-    texts, faults = {}, []
+    texts, faults = dict(node), []
     for key, value in node.items():
+        if isinstance(value, str):
+            continue
         if key == "invalid" and isinstance(value, list) and all(isinstance(item, str) for item in value):
-            value = f"[{' '.join(value)}]"
-        if not isinstance(value, str):
+            texts[key] = f"[{' '.join(value)}]"
+        else:
+            texts[key] = ""
             if value is not None:
                 faults.append(Fault(key, f"{key} needs one value; put text in quotes"))
-            value = ""
-        texts[key] = value
     return texts, faults
 
 
@@ -116,10 +117,12 @@ class TagList:
         self._nodes = nodes
         for name, node in nodes.items():
             if not is_amendment(node):
+                line = nodes.line_of(name)
                 texts, faults = inline_pairs(node if isinstance(node, dict) else {"address": node})
-                self._complain(name, nodes.line_of(name), faults)
+                if faults:
+                    self._complain(name, line, faults)
                 address, description = texts.pop("address", "").strip(), texts.pop("description", "")
-                self.add(name, address, description, tuple(texts.items()), nodes.line_of(name))
+                self.add(name, address, description, tuple(texts.items()), line)
 
     def completed(self, amender: "Amender") -> Listed:
         tags, complete = [], amender.completed

@@ -90,12 +90,13 @@ class Collector:
 
     def add(self, name: str, address: str, keys: dict[str, str], source: Source, decimal_mark: str = ".") -> None:
         """`keys` are tag keys, as text."""
-        self._limit(len(self.tags) + 1, source.line)
+        if len(self.tags) >= MAX_TAGS:
+            self._limit(len(self.tags) + 1, source.line)
         pairs = tuple(keys.items())
         if self.options.writable and source.may_write:
             pairs += (("writable", "true"),)
         spec, faults = self._pool.parse(pairs, decimal_mark)
-        tag = Tag(name, address, spec, _BLANKS.sub(" ", source.description).strip())
+        tag = Tag(name, address, spec, source.description and _BLANKS.sub(" ", source.description).strip())
         why = name_fault(name) or (faults[0].message if faults else self._refusal(tag))
         if why:
             self.skip(name, source.line, why)

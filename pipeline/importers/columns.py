@@ -32,8 +32,10 @@ def records(table: Table, titles: Mapping[str, str], out: Collector) -> Iterator
         if cells == table.header:
             continue
         cells += [""] * (width - len(cells))
-        record = blank | {key: cells[index] for key, index in columns}
-        if any(cells[width:]):
+        record = blank.copy()
+        for key, index in columns:
+            record[key] = cells[index]
+        if len(cells) > width and any(cells[width:]):
             out.skip(record["name"], line, "it has more cells than the header; quote a cell that holds the delimiter")
         else:
             yield line, record

@@ -19,7 +19,6 @@ from pipeline.importers.s7_blocks import read_blocks
 from pipeline.importers.workbook import find_tables
 from pipeline.importers.xml_tree import parse_xml
 from pipeline.model.errors import UserError
-from pipeline.runtime.tasks import paused_collector
 
 Reader = Callable[[Table, Collector], None]
 
@@ -48,29 +47,28 @@ def convert(paths: Sequence[Path], options: Options) -> Collector:
     report = Report()
     out = Collector(options, report)
     blocks: list[s7_source.Block] = []
-    with paused_collector():
-        for path in paths:
-            out.report = report.about(path)
-            try:
-                data = read_bytes(path)
-            except ValueError as error:
-                raise UserError(str(error)) from None
-            for ending, cure in _OWN_FORMATS.items():
-                if re.fullmatch(ending, path.suffix.lower()):
-                    out.report.stop(0, f"a {path.suffix} file cannot be imported; {cure}")
-            if data.startswith(b"PK\x03\x04"):
-                _read_workbook(data, out)
-            elif data.startswith(b"\xd0\xcf\x11\xe0"):
-                out.report.stop(0, "this is an old or protected Excel workbook; save it as .xlsx or as CSV")
-            elif data[:1000].removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"<"):
-                _read_xml(data.lstrip(), out)
-            elif (text := decode(data, out.report, options.encoding, _ENCODING)) is not None:
-                blocks += _read_text(text.removeprefix("\ufeff"), out)
-            if out.plant and len(paths) > 1:
-                out.report.stop(0, "a project makes a whole config; import it alone")
-        report.finish()
-        if blocks:
-            read_blocks(blocks, out)
+    for path in paths:
+        out.report = report.about(path)
+        try:
+            data = read_bytes(path)
+        except ValueError as error:
+            raise UserError(str(error)) from None
+        for ending, cure in _OWN_FORMATS.items():
+            if re.fullmatch(ending, path.suffix.lower()):
+                out.report.stop(0, f"a {path.suffix} file cannot be imported; {cure}")
+        if data.startswith(b"PK\x03\x04"):
+            _read_workbook(data, out)
+        elif data.startswith(b"\xd0\xcf\x11\xe0"):
+            out.report.stop(0, "this is an old or protected Excel workbook; save it as .xlsx or as CSV")
+        elif data[:1000].removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"<"):
+            _read_xml(data.lstrip(), out)
+        elif (text := decode(data, out.report, options.encoding, _ENCODING)) is not None:
+            blocks += _read_text(text.removeprefix("\ufeff"), out)
+        if out.plant and len(paths) > 1:
+            out.report.stop(0, "a project makes a whole config; import it alone")
+    report.finish()
+    if blocks:
+        read_blocks(blocks, out)
     return out
 
 

@@ -1,6 +1,7 @@
 """KEPServerEX's tags, and the CSV that holds those of one device."""
 
 from collections import Counter
+from functools import lru_cache
 
 from pipeline.config.report import shown
 from pipeline.config.table import Table
@@ -63,7 +64,9 @@ def _note_modbus_defaults(out: Collector) -> None:
         )
     if any("." in tag.address for tag in out.tags.values()):
         out.note("Bits count from 0, as with KEPServerEX's default Zero-Based Bit Addressing.")
-    if not out.options.order and any(tag.spec.type.name.lower() in WIDE_TYPES for tag in out.tags.values()):
+    if not out.options.order and any(
+        kind.name.lower() in WIDE_TYPES for kind in {tag.spec.type for tag in out.tags.values()}
+    ):
         out.note(
             "32- and 64-bit values have the order CDAB, KEPServerEX's default First Word Low; --order says otherwise."
         )
@@ -75,12 +78,17 @@ def add_tag(line: int, row: dict[str, str], layout: ModbusLayout, out: Collector
         address, keys = _converted(row, layout, out)
         keys = {**keys, **_scaling(row, decimal_mark, out), "unit": row["unit"]}
         if row["scanrate"]:
-            keys["poll"] = f"{parse_number(row['scanrate'], decimal_mark):.0f}ms"
+            keys["poll"] = _poll(row["scanrate"], decimal_mark)
     except ValueError as error:
         out.skip(row["name"], line, str(error))
         return
     may_write = "w" in row["access"].lower() and not address.startswith(_INPUTS[out.driver])
     out.add(row["name"], address, keys, Source(line, row["description"], may_write))
+
+
+@lru_cache(maxsize=256)
+def _poll(scan_rate: str, decimal_mark: str) -> str:
+    return f"{parse_number(scan_rate, decimal_mark):.0f}ms"
 
 
 def _converted(row: dict[str, str], layout: ModbusLayout, out: Collector) -> Converted:

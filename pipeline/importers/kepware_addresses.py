@@ -55,8 +55,10 @@ def kind_of(address: str) -> str:
 
 
 def _typed(kind: str, brackets: str) -> str:
+    if not brackets:
+        return kind
     count = prod(map(int, re.findall(r"\d+", brackets)))
-    return f"{kind}[{count}]" if brackets else kind
+    return f"{kind}[{count}]"
 
 
 def _in_decimal(match: re.Match[str]) -> str:
@@ -64,7 +66,7 @@ def _in_decimal(match: re.Match[str]) -> str:
 
 
 def modbus(text: str, kind: str, layout: ModbusLayout) -> Converted:
-    match = _MODBUS.fullmatch(_MODBUS_HEX.sub(_in_decimal, text.upper()))
+    match = _MODBUS.fullmatch(text) or _MODBUS.fullmatch(_MODBUS_HEX.sub(_in_decimal, text.upper()))
     # Four digits or fewer may be a coil whose leading zeros a spreadsheet dropped, or any other table.
     if not match or (len(match[2]) < 4 and match[1] != "0"):
         raise ValueError(

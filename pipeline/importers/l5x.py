@@ -43,6 +43,7 @@ class Sieve:
 
 def read_l5x(root: Element, out: Collector) -> None:
     project = Project(out)
+    texts = {"Comments": project.comments, "EngineeringUnits": project.units}
     for controller in root.find("Controller"):
         for data_type in controller.find("DataTypes", "DataType"):
             is_string = data_type.attributes.get("Family") == "StringFamily"
@@ -56,9 +57,9 @@ def read_l5x(root: Element, out: Collector) -> None:
         _define_from_data(controller, project.definitions)
         for tag, element in (*_tags(controller), *_module_tags(controller, project.definitions)):
             project.tags.append(tag)
-            for texts, kind in ((project.comments, "Comment"), (project.units, "EngineeringUnit")):
-                for text in element.find(f"{kind}s", kind):
-                    texts[f"{tag.scope}{tag.name}{text.attributes.get('Operand', '')}".upper()] = text.text
+            for group in element.children:
+                for text in group.find(group.tag[:-1]) if group.tag in texts else ():
+                    texts[group.tag][f"{tag.scope}{tag.name}{text.attributes.get('Operand', '')}".upper()] = text.text
     project.emit()
 
 
@@ -72,7 +73,7 @@ def _declared(element: Element, scope: str = "") -> Declared:
         _name(element),
         given("DataType", ""),
         given("Dimensions") or given("Dimension", ""),
-        next((child.text for child in element.find("Description")), ""),
+        description.text if (description := element.child("Description")) else "",
         element.line,
         access_of(given("ExternalAccess", ""), given("Constant", "")),
         scope,
@@ -99,7 +100,8 @@ def _define_from_data(element: Element, definitions: dict[str, list[Declared]]) 
         if name and members:
             definitions[name] = _STRING if is_string else members
     for child in element.children:
-        _define_from_data(child, definitions)
+        if child.children:  # a shape with no members defines nothing
+            _define_from_data(child, definitions)
 
 
 def _tags(controller: Element) -> Iterator[tuple[Declared, Element]]:

@@ -171,7 +171,9 @@ class Project:
             elif member.type.refusal:
                 self._out.skip(name, above.line, member.type.refusal)
             else:
-                keys = member.keys() | ({"unit": self.units[name.upper()]} if name.upper() in self.units else {})
+                keys = member.keys()
+                if self.units and name.upper() in self.units:
+                    keys = keys | {"unit": self.units[name.upper()]}
                 self._out.add(name, f"{path}[{indexes},0]" if indexes and member.is_row else name, keys, source)
 
     def _comment(self, path: str) -> str:

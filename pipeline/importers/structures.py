@@ -1,6 +1,6 @@
 """The nested data types of a PLC program."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from itertools import product
 from math import prod
 from typing import NamedTuple
@@ -37,16 +37,17 @@ class Member(NamedTuple):
 
     @property
     def tag_count(self) -> int:
-        return prod(map(len, self.listed)) * (self.type.tag_count if isinstance(self.type, Struct) else 1)
+        each = self.type.tag_count if isinstance(self.type, Struct) else 1
+        return each * prod(map(len, self.listed)) if self.dimensions else each
 
     def keys(self) -> dict[str, str]:
         assert isinstance(self.type, Leaf)
         keys = self.type.keys
         return {**keys, "type": f"{keys['type']}[{len(self.dimensions[-1])}]"} if self.is_row else keys
 
-    def indexes(self) -> Iterator[str]:
+    def indexes(self) -> Iterable[str]:
         """For each listed element, its indexes joined by commas. One empty text if there is no list."""
-        return (",".join(map(str, index)) for index in product(*self.listed))
+        return (",".join(map(str, index)) for index in product(*self.listed)) if self.dimensions else ("",)
 
 
 class Struct:

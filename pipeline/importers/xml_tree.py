@@ -23,6 +23,12 @@ class Element:
         """Its own, or else that of its first translation."""
         return "".join(self.pieces).strip() or (self.children[0].text if self.children else "")
 
+    def child(self, tag: str) -> "Element | None":
+        for child in self.children:
+            if child.tag == tag:
+                return child
+        return None
+
     def find(self, *path: str) -> Iterator["Element"]:
         for child in self.children:
             if child.tag == path[0]:

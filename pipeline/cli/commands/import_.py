@@ -1,5 +1,6 @@
 """`ringway import`"""
 
+import gc
 import sys
 from enum import StrEnum
 from pathlib import Path
@@ -78,6 +79,7 @@ def import_tags(
         writable=writable,
         encoding=encoding,
     )
+    gc.disable()  # all that is made stays until the command ends
     found = convert(files, options)
     plant = found.plant
     if plant and (base is not None or order or driver):
