@@ -43,6 +43,7 @@ class Publisher:
         with paused_collector():
             if self._hub is None:
                 await self._start(plan, workers)
+                gc.collect()
                 gc.freeze()  # only now, while nothing that should later be freed, such as a session, is alive
             else:
                 await self._add_surfaces(self._hub, plan)

@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from pipeline.config.load import load_plan
@@ -18,9 +19,8 @@ log = logging.getLogger(__name__)
 
 
 def compile_config(config: Path, sources: Sources, state_dir: Path | None = None, memo: Memo | None = None) -> Plan:
-    memo = memo or Memo()
     with paused_collector(), sources.in_use():
-        return memo.renewed(lambda: pack(load_plan(config, state_dir, memo=memo)))
+        return pack(load_plan(config, state_dir, memo=memo or Memo()))
 
 
 def needs_force(config: Path, reasons: list[str]) -> UserError:
@@ -34,12 +34,12 @@ class ConfigKeeper:
         self._config = config
         self._last_good = LastGood(config) if is_service else None
         self.sources = Sources()
-        self.memo = Memo()
+        self._memo = Memo()
         self.fault = ""  # why the last good config runs in place of the file
 
     def first_plan(self) -> Plan:
         try:
-            plan = compile_config(self._config, self.sources, memo=self.memo)
+            plan = compile_config(self._config, self.sources, memo=self._memo)
         except UserError as error:
             if not (kept := self._kept()):
                 raise
@@ -54,6 +54,11 @@ class ConfigKeeper:
             if reasons:
                 return self._fall_back(*kept, needs_force(self._config, reasons))
         return plan
+
+    def next_plan(self, config: Path, sources: Sources, state_dir: Path) -> Plan:
+        """For a reload. One at a time."""
+        with paused_collector():
+            return self._memo.renewed(partial(compile_config, config, sources, state_dir, self._memo))
 
     def accept(self, sources: Sources) -> None:
         """The gateway runs what these files say."""

@@ -27,7 +27,7 @@ from pipeline.ring.counters import BEAT_EVERY, DeviceState
 from pipeline.runtime.heap import release_free_memory
 from pipeline.runtime.tasks import Tasks
 from pipeline.supervisor import losses, reload
-from pipeline.supervisor.config_keeper import ConfigKeeper, compile_config, needs_force
+from pipeline.supervisor.config_keeper import ConfigKeeper, needs_force
 from pipeline.supervisor.device_switches import DeviceSwitches
 from pipeline.supervisor.instance import claim_name, claim_state_dir
 from pipeline.supervisor.notify import notify
@@ -257,7 +257,9 @@ class Gateway:
     async def _compile(self, path: Path) -> tuple[Plan, list[str], Sources]:
         """Also the keys that wait for a restart."""
         sources = Sources()
-        wanted = await asyncio.to_thread(compile_config, path, sources, self._supervisor.plan.settings.state_dir)
+        wanted = await asyncio.to_thread(
+            self._keeper.next_plan, path, sources, self._supervisor.plan.settings.state_dir
+        )
         return *reload.hold_back(self._supervisor.plan, wanted), sources
 
     async def _losses(self, plan: Plan, sources: Sources) -> list[str]:

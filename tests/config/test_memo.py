@@ -144,7 +144,7 @@ def test_after_any_edits_the_plan_and_the_mistakes_are_those_of_a_fresh_compile(
         if step % 10:
             assert outcome(lambda: pack(load_plan(plant.path, memo=memo))) == fresh
         else:
-            assert outcome(lambda: compile_config(plant.path, Sources(), memo=memo)) == fresh
+            assert outcome(lambda: memo.renewed(lambda: compile_config(plant.path, Sources(), memo=memo))) == fresh
         seen[type(fresh)] += 1
         if isinstance(fresh, str):
             plant.config, plant.files = before
@@ -163,7 +163,7 @@ def test_only_what_an_edit_touches_is_read_again(tmp_path, monkeypatch):
     def compiled():
         work.clear()
         plant.save()
-        return compile_config(plant.path, Sources(), memo=memo)
+        return memo.renewed(lambda: compile_config(plant.path, Sources(), memo=memo))
 
     first = compiled()
     assert {str(tmp_path / "a.csv"), "sum > 3", "line.oven.u0"} < set(work)
