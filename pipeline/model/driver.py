@@ -6,6 +6,7 @@ reconnect. The engine makes one call at a time on a link, and bounds none of the
 """
 
 import logging
+import math
 import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, MutableMapping, Sequence
@@ -94,6 +95,10 @@ class Scan(ABC):
     # By row, why the device refuses tags, in words for the engineer. When that changes, set a new mapping.
     causes: Mapping[int, str] = {}
     replied_at = 0  # the `time_ns` of the reply whose rows are being yielded, if it did not come just now
+    # Until this `time.monotonic`, a scan may make further requests before it yields. It can be lowered at any moment.
+    run_until = 0.0
+    # The rows and the `time_ns` of each reply of such a run but the last. The engine takes them at the next yield.
+    earlier: Sequence[tuple[Rows | None, int]] = ()
 
     @abstractmethod
     def requests(self) -> AsyncIterator[Rows | None]:
@@ -117,8 +122,12 @@ class Scan(ABC):
 
     async def read(self) -> Reading:
         """A whole pass, with nothing between its requests."""
-        async for _ in self.requests():
-            pass
+        self.run_until = math.inf
+        try:
+            async for _ in self.requests():
+                pass
+        finally:
+            self.run_until = 0.0
         return self.reading()
 
 

@@ -231,5 +231,8 @@ class DeviceTask:
                 timer.cancel()
 
     def _wake(self) -> None:
+        """Something may have to go first: end the sleep, or the run of requests that is under way."""
+        for group in self._groups:
+            group.scan.run_until = 0.0
         if self._idle is not None and not self._idle.done():
             self._idle.set_result(None)

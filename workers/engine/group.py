@@ -37,7 +37,8 @@ class Group:
     def end_pass(self) -> None:
         self.requests: AsyncIterator[Rows | None] | None = None
         self.made, self.lost, self.busy = 0, 0, 0.0
-        self.replies: list[tuple[Rows, int]] = []  # with their times, for as long as the tracker has not had them
+        self.scan.run_until = 0.0
+        self.replies: list[tuple[Rows | None, int]] = []  # with their times, until the tracker has had them
         self.read_apart: list[int] = []  # rows that were read outside the pass, which may hold older values
 
     def restart(self, now: float) -> None:
@@ -75,7 +76,8 @@ class Group:
     def _times(self, otherwise: int) -> Times:
         times = np.full(len(self.slots), otherwise, np.int64)
         for rows, time in self.replies:
-            times[rows] = time
+            if rows is not None:
+                times[rows] = time
         return times
 
 

@@ -14,6 +14,7 @@ from workers.engine.schedule import EARLY
 
 _HELD_AT_MOST = 1_000_000_000  # nanoseconds that a value waits for the rest of its pass, to share a frame with it
 _NOT_EARLY = 2**63
+_LONGEST_RUN = 0.05  # seconds in which a scan makes requests and tells of none
 _BETWEEN_DOUBTS = 1.0  # seconds between the probes that closed connections cause
 _REQUESTS_A_LOSS = 10  # of a pass, for each further reply that two passes may lose
 _BETWEEN_OVERLOAD_LINES = 3600.0
@@ -53,10 +54,7 @@ class Poller:
     async def work(self) -> float:
         """Do the next thing that is due. Returns how long there is nothing to do."""
         connection, groups, now = self._connection, self._groups, monotonic()
-        if len(groups) == 1:
-            group = groups[0] if groups[0].due - now <= EARLY else None
-        else:
-            group = schedule.choose(groups, now)
+        group = schedule.choose(groups, now)
         probe, closed = connection.settings.probe, connection.why_closed is not None
         if group is not None:
             if closed:
@@ -79,16 +77,19 @@ class Poller:
         if group.requests is None:
             group.requests, group.started = group.scan.requests(), now
         connection, writes, requests, replies = self._connection, self._writes, group.requests, group.replies
-        scan, made, alone, serve_at = group.scan, 0, len(self._groups) == 1, _NOT_EARLY
+        scan, made, serve_at = group.scan, 0, _NOT_EARLY
         lost = connection.lost_replies
         if scan.readable_early and self._reporter.token:
             serve_at = (replies[0][1] if replies else time_ns()) + _HELD_AT_MOST
         try:
+            self._allow_run(group, now)
             async for rows in requests:
-                made += 1
-                connection.uses += 1
+                earlier, scan.earlier = scan.earlier, ()
+                made += 1 + len(earlier)
+                connection.uses += 1 + len(earlier)
                 if group.requests is not requests:
                     return
+                replies += earlier
                 if lost != connection.lost_replies:
                     self._count_losses(group, connection.lost_replies - lost, group.made + made)
                     lost = connection.lost_replies
@@ -98,10 +99,10 @@ class Poller:
                         serve_at = time + _HELD_AT_MOST
                         group.take_replies()
                         self._reporter.flush(group)
-                if writes or not alone:
-                    group.served_at = monotonic()
-                    if writes or schedule.choose(self._groups, group.served_at) is not group:
-                        return
+                group.served_at = monotonic()
+                if writes or schedule.choose(self._groups, group.served_at) is not group:
+                    return
+                self._allow_run(group, group.served_at)
         finally:
             self._reporter.counters.count("requests", made)
             ended = monotonic()
@@ -122,6 +123,12 @@ class Poller:
         group.take_pass(reading, time_ns())
         self._reporter.flush(group)
         self._finish(group)
+
+    def _allow_run(self, group: Group, now: float) -> None:
+        until = 0.0 if self._writes else now + _LONGEST_RUN
+        if len(self._groups) > 1:
+            until = min(until, schedule.chosen_until(self._groups, group))
+        group.scan.run_until = until
 
     def _count_losses(self, group: Group, count: int, made: int) -> None:
         """Each read may succeed in the end, while the timeouts between them leave the other tags long unread."""

@@ -23,11 +23,19 @@ def next_due(due: float, period: float, now: float) -> tuple[float, int]:
 
 def choose(groups: Sequence[Group], now: float) -> Group | None:
     """`groups` has the fastest first."""
+    if len(groups) == 1:
+        return groups[0] if groups[0].due - now <= EARLY else None
     due = [group for group in groups if group.due - now <= EARLY]
     if len(due) < 2:
         return due[0] if due else None
     most_urgent = min(due, key=_end_of_patience)
     return most_urgent if _end_of_patience(most_urgent) <= now else due[0]
+
+
+def chosen_until(groups: Sequence[Group], chosen: Group) -> float:
+    """The earliest time at which `choose` may turn from this group to another."""
+    others = (group for group in groups if group is not chosen)
+    return min(group.due - EARLY if group.period < chosen.period else _end_of_patience(group) for group in others)
 
 
 def _end_of_patience(group: Group) -> float:

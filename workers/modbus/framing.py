@@ -9,6 +9,7 @@ from pymodbus.framer.base import FramerSocket
 from workers.modbus.requests import EXCEPTION, Reply, Request
 
 MAX_NOISE = 4096
+LAST_TRANSACTION = 0xFFFF  # then comes 1
 ACCEPT_LENGTH = "if the device always does that, set `check_length: false`"
 
 
@@ -79,12 +80,15 @@ class TcpFraming(Framing):
         self._stranger_at = 0  # our transaction id when a reply came that would have fitted but for its own
 
     def send(self, request: Request, checks: Checks = STRICT) -> bytes:
-        self._transaction = self._transaction % 0xFFFF + 1
-        transaction = self._transaction.to_bytes(2)
-        self._head = transaction + request.tcp_reply_head
+        self._checks = checks
+        self.expect(request, self._transaction % LAST_TRANSACTION + 1)
+        return self._head[:2] + request.tcp_tail
+
+    def expect(self, request: Request, transaction: int) -> None:
+        """This request has left with this id. From now on only a reply to it counts."""
+        self._request, self._transaction = request, transaction
+        self._head = transaction.to_bytes(2) + request.tcp_reply_head
         self._size = len(self._head) + request.data_size
-        self._request, self._checks = request, checks
-        return transaction + request.tcp_tail
 
     def receive(self, data: bytes) -> Reply | None:
         if len(data) == self._size and data.startswith(self._head) and not self.unread:

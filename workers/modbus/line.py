@@ -1,12 +1,14 @@
 """One connection or serial port, shared by the units behind it. They take turns, of one request or one round.
 
 A request costs one future, and no task or timer of its own. The line replaces a connection that is gone by itself,
-since no single unit can: the others keep it open. A Modbus TCP device that is alone on its connection, and whose last
-request went well, is read with no coroutine either.
+since no single unit can: the others keep it open.
+
+Reads of a Modbus TCP unit go in runs while all is well and nobody waits: each leaves from the callback that took the
+reply before it, and they share one future. To all else a run is one exchange, whose request changes.
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from time import monotonic
@@ -18,6 +20,7 @@ from workers.engine.window import Round, Timed
 from workers.modbus.framing import Checks, Framing, Garbled, TcpFraming
 from workers.modbus.ledger import Ledgers
 from workers.modbus.requests import MASK_WRITE, Reply, Request
+from workers.modbus.run import Run
 from workers.modbus.serial_framing import AsciiFraming, RtuFraming
 from workers.modbus.settings import ModbusSettings
 from workers.modbus.turns import Record, Turns
@@ -77,14 +80,15 @@ class Line:
         self._wire: Wire | None = None
         self._asker: Station | None = None
         self._reply: asyncio.Future[Reply] | None = None
-        self._timer = ReplyTimer(self._awaits_reply, lambda: self._fail(TimeoutError()))
+        self._timer = ReplyTimer(self._awaits_reply, self._on_late)
         self._quiet_since = self._connected_at = self._missed_at = self._timeout = 0.0
         self._replies = self._timeouts = 0  # on this connection
         self._failed_connects = 0  # in a row
         self._closed_after_reply = 0.0  # when it last did; 0 once a connection has given two replies
         self._plain = False  # nothing needs doing before a request
-        self._alone: Station | None = None  # its reads may take the short way
-        self._short_read: Request | None = None  # under way, with no coroutine to end its turn
+        self._request: Request  # the last that `_exchange` or its run sent
+        self._sent_at = 0.0
+        self._run: Run | None = None
         self._round: _Round | None = None
         self._framing_name = settings.wire_framing
         self._trace: LineTrace | None = None  # while any of its devices is traced
@@ -92,6 +96,7 @@ class Line:
     def set_trace(self, device: str, trace: "Trace | None") -> None:
         from workers.modbus.line_trace import LineTrace
 
+        self._end_run()
         line_trace = self._trace or LineTrace(self._framing_name)
         if trace:
             line_trace.traces[device] = trace
@@ -108,7 +113,6 @@ class Line:
             finally:
                 self._turns.release()
         self._stations.add(station)
-        self._alone = None
 
     def leave(self, station: Station) -> None:
         self._stations.discard(station)
@@ -118,25 +122,21 @@ class Line:
     def needs_marker(self, station: Station, request: Request) -> bool:
         return self._framing.marker_before(request, station.checks) is not None
 
-    def read(self, station: Station, request: Request) -> Awaitable[Reply]:
-        """Like `ask`. Await it at once."""
-        if station is not self._alone or self._turns.busy:
-            return self.ask(station, request)
-        self._turns.busy, self._short_read = True, request
-        self._reply = future = self._loop.create_future()
-        self._timer.expect(station.settings.timeout)
-        frame = self._framing.send(request, station.checks)
-        if self._trace:
-            self._trace.sent(station.device, request, station.checks, frame, monotonic())
-        self._write(frame)
-        return future
-
     async def ask(
-        self, station: Station, request: Request, on_send: Callable[[], None] | None = None, markers_only: bool = False
+        self,
+        station: Station,
+        request: Request,
+        on_send: Callable[[], None] | None = None,
+        markers_only: bool = False,
+        run: Run | None = None,
     ) -> Reply:
-        """Send a request once. `on_send` is called just before it leaves, and may raise to keep it back."""
+        """Send a request once. `on_send` is called just before it leaves, and may raise to keep it back.
+
+        A `run` that starts with the request may go on from it. The reply or the error is then that of `run.request`.
+        """
         turns = self._turns
         if turns.busy or station.misses:
+            self._end_run()
             await self._wait_for_turn(station, urgent=on_send is not None or markers_only)
         turns.busy = True
         try:
@@ -152,7 +152,7 @@ class Line:
             try:
                 if framing:
                     return await self._exchange_serial(framing, station, request, on_send, brief)
-                return await self._exchange(station, request, on_send, brief)
+                return await self._exchange(station, request, on_send, brief, run if self._may_run(station) else None)
             except NoReply:
                 if brief is None:
                     raise
@@ -168,13 +168,33 @@ class Line:
         turns, framing = self._turns, self._framing
         if station.misses or station.wave != turns.wave or not isinstance(framing, TcpFraming):
             return []
+        self._end_run()
         await turns.take(station, urgent=False)
         try:
-            if station not in self._stations or station.wave != turns.wave or not self._plain or self._replies < 2:
+            if station not in self._stations or not self._goes_well(station):
                 return []
             return await self._exchange_round(_Round(framing, station, requests))
         finally:
             turns.release()
+
+    def _goes_well(self, station: Station) -> bool:
+        return self._plain and self._replies > 1 and station.wave == self._turns.wave and not station.misses
+
+    def _may_run(self, station: Station) -> bool:
+        held_up = self._turns.contended or self._trace or self._framing.unread or station.settings.pause
+        return not held_up and self._goes_well(station)
+
+    def _end_run(self) -> bool:
+        """Its read that is under way becomes an ordinary one. Returns whether that is another than its first."""
+        run, self._run = self._run, None
+        if run is None or not run.replies:
+            return False
+        assert isinstance(self._framing, TcpFraming)
+        self._request, self._sent_at, self._quiet_since = run.request, run.sent_at, run.sent_at
+        self._replies += len(run.replies)
+        self._framing.expect(self._request, run.transaction)
+        self._timer.expect(run.sent_at + self._timeout - monotonic())
+        return True
 
     async def _exchange_round(self, reads: _Round) -> list[Timed[Reply] | None]:
         station, timeout = reads.station, reads.station.settings.timeout
@@ -311,7 +331,12 @@ class Line:
             raise NoReply(f"{error}; {cure}" if cure else str(error)) from None
 
     async def _exchange(
-        self, station: Station, request: Request, on_send: Callable[[], None] | None, timeout: float | None = None
+        self,
+        station: Station,
+        request: Request,
+        on_send: Callable[[], None] | None,
+        timeout: float | None = None,
+        run: Run | None = None,
     ) -> Reply:
         settings = station.settings
         if not self._plain or settings.pause:
@@ -321,31 +346,31 @@ class Line:
         if on_send:
             on_send()
         frame = self._framing.send(request, station.checks)
-        self._asker, self._timeout = station, timeout or settings.timeout
+        self._asker, self._request, self._timeout = station, request, timeout or settings.timeout
         self._reply = future = self._loop.create_future()
         self._timer.expect(self._timeout + self._byte_time * (len(frame) + request.data_size + 8))
-        sent_at = monotonic()
+        if run:
+            run.begin(int.from_bytes(frame[:2]))
+        self._sent_at, self._run = monotonic(), run
         self._write(frame)
         if self._trace and self._wire:
-            self._trace.sent(station.device, request, station.checks, frame, sent_at)
+            self._trace.sent(station.device, request, station.checks, frame, self._sent_at)
         try:
             reply: Reply = await future
         except (TimeoutError, Garbled, _Unreachable) as error:
-            raise self._explained(error, station, request) from None
+            raise self._explained(error, station, self._request) from None
         except asyncio.CancelledError:
+            self._end_run()
             if request.writes:
                 self._disconnect(discard=True)
             elif self._reply is future and future.cancelled() and self._timer.running:
                 self._reply = self._loop.create_future()
             raise
         station.misses, station.wave = 0, self._turns.wave
-        station.slowest = max(self._quiet_since - sent_at, 0.99 * station.slowest)
-        if len(self._stations) == 1 and self._plain and not self._serial_framing and not settings.pause:
-            self._alone = station
+        station.slowest = max(self._quiet_since - self._sent_at, 0.99 * station.slowest)
         return reply
 
     def _explained(self, error: Exception, station: Station, request: Request) -> Exception:
-        self._alone = None
         if isinstance(error, TimeoutError):
             return self._unanswered(station, request)
         if isinstance(error, Garbled):
@@ -428,11 +453,17 @@ class Line:
         if self._wire is not None:
             self._note("closed the line")
             self._wire.close(discard)
-        self._wire, self._plain, self._alone = None, False, None
+        self._end_run()
+        self._wire, self._plain = None, False
         self._timer.stop()
         self._fail(Closed("the connection is closed"))
 
     def _on_data(self, data: bytes) -> None:
+        if self._run is not None:
+            if frame := self._run.next_frame(data):
+                self._write(frame)
+                return
+            self._end_run()
         self._quiet_since = monotonic()
         if self._round:
             self._on_round_data(self._round, data)
@@ -455,9 +486,6 @@ class Line:
         elif not future.done():
             future.set_result(reply)
         self._reply = None
-        if self._short_read:
-            self._short_read = None
-            self._turns.release()
 
     def _trace_data(self, trace: "LineTrace", data: bytes, reply: Reply | None) -> None:
         if (awaited := self._awaits_reply()) and reply is not None:
@@ -486,14 +514,14 @@ class Line:
         for station in stations:
             station.on_lost(reason)
 
+    def _on_late(self) -> None:
+        if not self._end_run():  # else the timer was that of its first read
+            self._fail(TimeoutError())
+
     def _fail(self, error: Exception) -> None:
-        future = self._reply
-        if (request := self._short_read) and self._asker:
-            self._short_read = self._reply = None
-            error = self._explained(error, self._asker, request)
-            self._turns.release()
-        if future is not None and not future.done():
-            future.set_exception(error)
+        self._end_run()
+        if self._reply is not None and not self._reply.done():
+            self._reply.set_exception(error)
 
     def _awaits_reply(self) -> bool:
-        return self._short_read is not None or (self._reply is not None and not self._reply.done())
+        return self._reply is not None and not self._reply.done()

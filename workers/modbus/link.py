@@ -39,9 +39,9 @@ class ModbusLink(Link):
         )
         self._station = Station(settings, checks, lambda why: self.keeper.closed(why), lambda why: self.on_lost(why))
         self._ask = partial(line.ask, self._station)
-        alone, together = partial(line.read, self._station), partial(line.read_together, self._station)
-        window = Window[Request, Reply](self, "in_flight", settings.in_flight, alone, together, _is_exception)
-        self._reader = Reader(self, settings, window)
+        together = partial(line.read_together, self._station)
+        window = Window[Request, Reply](self, "in_flight", settings.in_flight, self._ask, together, _is_exception)
+        self._reader = Reader(self, settings, window, self._ask)
         self._refused: set[str] = set()  # written alone until accepted, so that each gets its own result
         self._singles = dict.fromkeys((Table.CO, Table.HR), settings.single_write)
 

@@ -11,6 +11,7 @@ from pymodbus.constants import ExcCodes
 from pipeline.model.driver import Closed, Link, LinkError, NoReply
 from workers.engine.window import Window
 from workers.modbus.requests import SILENCE, Reply, Request
+from workers.modbus.run import Run
 from workers.modbus.settings import ModbusSettings
 
 _BUSY_WAIT = 0.1
@@ -21,11 +22,15 @@ class Plan(Protocol):
         """Reads of single tags."""
 
 
+class Ask(Protocol):
+    def __call__(self, request: Request, *, run: Run | None = None) -> Awaitable[Reply]:
+        """One attempt."""
+
+
 class Reader:
-    def __init__(self, link: Link, settings: ModbusSettings, window: Window[Request, Reply]) -> None:
+    def __init__(self, link: Link, settings: ModbusSettings, window: Window[Request, Reply], ask: Ask) -> None:
         self.link, self.settings = link, settings
-        self.window = window
-        self.ask = window.alone  # one attempt
+        self.window, self.ask = window, ask
         self.refused: set[str] = set()  # the names of the tags that the device does not have
         self.plans: WeakKeyDictionary[Plan, None] = WeakKeyDictionary()
         self.silence = ""  # why the last read gave SILENCE

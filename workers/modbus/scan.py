@@ -24,6 +24,7 @@ from workers.modbus.address import BIT_TABLES, Table
 from workers.modbus.planner import Block, Span
 from workers.modbus.reader import Reader
 from workers.modbus.requests import SILENCE, Reply, Request
+from workers.modbus.run import Run, Script
 from workers.modbus.settings import ModbusSettings
 
 # Devices say "no such address" with 2, and some with 4. They say "too many registers" with 3.
@@ -62,6 +63,11 @@ class Part:
         return list(map(Span, self._spans[::3], self._spans[1::3], self._spans[2::3]))
 
     @property
+    def plain(self) -> bool:
+        """Whether its data only has to be copied into the image."""
+        return self.refusal is None and not self.bits
+
+    @property
     def missing(self) -> bool:
         return self.refusal in _WORTH_SPLITTING
 
@@ -94,6 +100,22 @@ class Reads:
         self.missing: list[Part] = []
 
 
+class _Order:
+    """The reads of a pass. Each list but `incomplete` has an entry for each part."""
+
+    def __init__(self, blocks: list[Reads]) -> None:
+        self.incomplete = [reads for reads in blocks if reads.missing]
+        self.owners = [reads for reads in blocks for _ in reads.parts]
+        self.parts = parts = [part for reads in blocks for part in reads.parts]
+        self.rows = [part.rows for part in parts]
+        self.script = Script([part.request for part in parts])
+        # From here to the end, the replies lie side by side in the image just as they come.
+        at = len(parts)
+        while at and parts[at - 1].plain and (at == len(parts) or parts[at - 1].target.stop == parts[at].target.start):
+            at -= 1
+        self.plain_from = at
+
+
 class ModbusScan(Scan):
     readable_early = True
 
@@ -105,37 +127,43 @@ class ModbusScan(Scan):
         self._blocks = [Reads(self._settings, block) for block in layout.blocks]
         pieced = {block.spans[0].row for block in layout.blocks if block.goes_on}
         self._pieced = sorted(row for row in pieced if tags[row].spec.type is DataType.STRING)
+        self._order: _Order | None = None  # forgotten when a part or its refusal changes
         self._statuses_stale = False
         self._serving = False  # a pass has ended, so clients may hold Good values
         reader.plans[self] = None
 
     async def requests(self) -> AsyncIterator[Rows | None]:
-        planned = (part.request for reads in self._blocks for part in reads.parts if part.refusal is None)
-        ask, data = self._reader.window.ahead(self, planned), self._data
-        for reads in self._blocks:
-            if reads.missing and (part := self._due(reads)):
+        self.earlier = ()
+        for reads in self._in_order().incomplete:
+            if part := self._due(reads):
                 await self._retry(reads, part)
                 yield None
-            for part in reads.parts:
-                try:
-                    reply = await ask(part.request)
-                except (NoReply, Closed) as error:
-                    reply = await self._reader.recover(error, part.request)
-                if isinstance(reply, bytes) and part.refusal is None and not part.bits:
-                    data[part.target] = reply
-                    yield part.rows
-                    continue
-                if reply == ExcCodes.DEVICE_BUSY and part.refusal is None:
-                    reply = await self._reader.outwait(part.request)
-                self._take(part, reply)
-                if reply == SILENCE and self._serving:
-                    self._set_aside(reads, part, [part])
-                    self._report([part])
-                elif part.missing:
+        reader, order = self._reader, self._in_order()
+        parts = order.parts
+        ask = reader.window.ahead(self, (part.request for part in parts if part.refusal is None))
+        at, last, alone = 0, len(parts) - 1, ask is reader.window.alone
+        while at <= last:
+            part, run = parts[at], Run(order.script, at, self) if alone and at < last and self.run_until else None
+            try:
+                reply = await (reader.ask(part.request, run=run) if run else ask(part.request))
+            except (NoReply, Closed) as error:
+                reply = await reader.recover(error, run.request if run else part.request)
+            if run and run.replies:
+                self._take_run(order, at, run)
+                at += len(run.replies)
+            reads, part = order.owners[at], parts[at]
+            if reply == ExcCodes.DEVICE_BUSY and part.refusal is None:
+                reply = await reader.outwait(part.request)
+            self._take(part, reply)
+            if reply == SILENCE and self._serving:
+                self._set_aside(reads, part, [part])
+                self._report([part])
+            elif part.missing:
+                yield None
+                async for _ in self._split(reads, part):
                     yield None
-                    async for _ in self._split(reads, part):
-                        yield None
-                yield part.rows
+            yield part.rows
+            at += 1
         self._serving = True
 
     def pieced_rows(self) -> Sequence[int]:
@@ -160,10 +188,25 @@ class ModbusScan(Scan):
             for part in reads.parts
         ]
 
+    def _in_order(self) -> _Order:
+        """A pass keeps the one that it began with."""
+        self._order = self._order or _Order(self._blocks)
+        return self._order
+
+    def _take_run(self, order: _Order, first: int, run: Run) -> None:
+        replies, end = run.replies, first + len(run.replies)
+        plain = min(max(first, order.plain_from), end)
+        for at in range(first, plain):
+            self._take(order.parts[at], replies[at - first])
+        if plain < end:
+            start, data = order.parts[plain].target.start, b"".join(replies[plain - first :])
+            self._data[start : start + len(data)] = data
+        self.earlier = list(zip(order.rows[first:end], run.times, strict=True))
+
     def _take(self, part: Part, reply: Reply) -> None:
         refusal = reply if isinstance(reply, int) else None
-        self._statuses_stale |= refusal != part.refusal
-        part.refusal = refusal
+        if refusal != part.refusal:
+            part.refusal, self._statuses_stale, self._order = refusal, True, None
         if isinstance(reply, int):
             return
         if part.bits:
@@ -183,13 +226,13 @@ class ModbusScan(Scan):
         if part.suspect and reply != SILENCE:  # the pass reads it next, and deals with any refusal
             part.suspect = False
             reads.missing.remove(part)
-            reads.parts = [*reads.parts, part]
+            reads.parts, self._order = [*reads.parts, part], None
         elif part.suspect and (halves := _halves(part.spans)):
             self._set_aside(reads, part, [Part(self._settings, reads.block, spans) for spans in halves])
         elif isinstance(reply, int):
             part.put_off()
         else:
-            reads.parts, reads.missing = [reads.whole], []
+            reads.parts, reads.missing, self._order = [reads.whole], [], None
             self._statuses_stale = True
 
     def _set_aside(self, reads: Reads, silent: Part, suspects: list[Part]) -> None:
@@ -197,6 +240,7 @@ class ModbusScan(Scan):
             part.refusal, part.suspect = SILENCE, True
         reads.parts = [part for part in reads.parts if part is not silent]
         reads.missing = [part for part in reads.missing if part is not silent] + suspects
+        self._order = None
 
     async def _split(self, reads: Reads, refused: Part) -> AsyncIterator[None]:
         """Changes `reads` only at the end, since a pass may be given up at any request."""
@@ -228,6 +272,7 @@ class ModbusScan(Scan):
             joined.append(part)
         reads.parts = [part for part in reads.parts if part is not refused] + joined
         reads.missing += missing
+        self._order = None
         if missing:
             self._report(missing)
         self._statuses_stale = True

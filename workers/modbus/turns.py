@@ -41,6 +41,10 @@ class Turns:
         self._from_the_back = False
         self._pause: asyncio.TimerHandle | None = None
 
+    @property
+    def contended(self) -> bool:
+        return bool(self._waiting)
+
     async def take(self, record: Record, urgent: bool) -> None:
         if not self.busy and not (self._waiting and not urgent and self._doubt(record)):
             self.busy = True
