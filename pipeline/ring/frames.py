@@ -9,7 +9,6 @@ Control frames are rare and stay between our own processes, so they are pickled.
 
 import json
 import pickle
-from collections.abc import Iterator
 from enum import IntEnum
 from typing import Any, NamedTuple, TypeAlias
 
@@ -18,11 +17,13 @@ from numpy.typing import NDArray
 
 from pipeline.model.batch import Batch, boxed_rows
 from pipeline.model.status import BAD, BAD_TYPE_MISMATCH
-from pipeline.model.types import ARRAY, Boxed, DataType, Slots, Value, element_type
+from pipeline.model.types import ARRAY, DataType, Slots, Value
 from pipeline.runtime.tracing import SpanId
 
 BYTES_PER_VALUE = 17
 _NO_VALUE = 0xFFFF_FFFF
+_TEXT, _TEXTS = DataType.STRING.value, DataType.STRING.value | ARRAY
+_NUMBERS = {kind | ARRAY: kind.dtype for kind in DataType if not kind.dtype.hasobject}  # the other arrays
 
 
 class Kind(IntEnum):
@@ -96,7 +97,8 @@ def encode_values(batch: Batch) -> tuple[Kind, list[bytes | memoryview]]:
     columns = (times[:1] if one_time else times, batch.bits, batch.slots.astype(np.uint32), batch.status, batch.types)
     parts: list[bytes | memoryview] = [np.ascontiguousarray(column).data.cast("B") for column in columns]
     if batch.boxed:
-        bodies = [_pack(batch.boxed.get(slot), code) for _, slot, code in _boxed_entries(batch)]
+        _, slots, codes = _boxed_entries(batch)
+        bodies = list(map(_pack, map(batch.boxed.get, slots), codes))
         parts.append(np.array([_NO_VALUE if body is None else len(body) for body in bodies], np.uint32).tobytes())
         parts.append(b"".join(filter(None, bodies)))
     return Kind.VALUES if one_time else Kind.TIMED_VALUES, parts
@@ -119,43 +121,42 @@ def decode_values(kind: int, count: int, payload: bytes) -> Batch:
     return batch
 
 
-def _boxed_entries(batch: Batch) -> Iterator[tuple[int, int, int]]:
-    rows: Slots = np.flatnonzero(boxed_rows(batch.types) & (batch.status < BAD))
-    return zip(rows.tolist(), batch.slots[rows].tolist(), batch.types[rows].tolist(), strict=True)
+def _boxed_entries(batch: Batch) -> tuple[Slots, list[int], list[int]]:
+    """Their rows, slots and type codes."""
+    rows: Slots = (boxed_rows(batch.types) & (batch.status < BAD)).nonzero()[0]
+    return rows, batch.slots[rows].tolist(), batch.types[rows].tolist()
 
 
 def _pack(value: Any, code: int) -> bytes | None:
     try:
-        if code == DataType.STRING:
+        if code == _TEXT:
             return str.encode(value)
-        if code == DataType.STRING | ARRAY:
+        if code == _TEXTS:
             return json.dumps(list(value)).encode()
-        return value.tobytes() if value.dtype == element_type(code).dtype and value.ndim == 1 else None
-    except (AttributeError, TypeError, ValueError):
+        return value.tobytes() if value.dtype == _NUMBERS[code] and value.ndim == 1 else None
+    except (AttributeError, KeyError, TypeError, ValueError):
         return None
 
 
-def _unpack(body: bytes, code: int) -> Boxed:
-    if code == DataType.STRING:
-        return body.decode()
-    if code == DataType.STRING | ARRAY:
-        return np.array(json.loads(body), object)
-    return np.frombuffer(body, element_type(code).dtype)
-
-
 def _unpack_boxed(batch: Batch, payload: bytes, at: int) -> None:
-    entries = list(_boxed_entries(batch))
-    sizes = np.frombuffer(payload, np.uint32, len(entries), at).tolist() if at < len(payload) else None
-    at += 4 * len(entries)
-    undecodable = []
-    for (row, slot, code), size in zip(entries, sizes or [_NO_VALUE] * len(entries), strict=True):
+    rows, slots, codes = _boxed_entries(batch)
+    sizes = np.frombuffer(payload, np.uint32, len(rows), at).tolist() if at < len(payload) else [_NO_VALUE] * len(rows)
+    at += 4 * len(rows)
+    boxed, undecodable = batch.boxed, []
+    for row, slot, code, size in zip(rows.tolist(), slots, codes, sizes, strict=True):
         if size == _NO_VALUE:
             undecodable.append(row)
             continue
+        body = payload[at : at + size]
         at += size
         try:
-            batch.boxed[slot] = _unpack(payload[at - size : at], code)
-        except ValueError:
+            if code == _TEXT:
+                boxed[slot] = body.decode()
+            elif code == _TEXTS:
+                boxed[slot] = np.array(json.loads(body), object)
+            else:
+                boxed[slot] = np.frombuffer(body, _NUMBERS[code])
+        except (KeyError, ValueError):
             undecodable.append(row)
     if undecodable:
         batch.status, batch.bits, batch.types = batch.status.copy(), batch.bits.copy(), batch.types.copy()

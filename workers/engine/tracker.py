@@ -6,6 +6,8 @@ holds back neither a change of status nor the first change after a write.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import compress
+from operator import is_not
 from typing import Any
 
 import numpy as np
@@ -172,23 +174,27 @@ class Tracker:
         if skip is not None:
             live[skip] = False
         entries, known = live.nonzero()[0], self._last.boxed
-        deadbands = np.zeros(len(entries)) if self._deadband is None else self._deadband[rows][entries]
-        slots = self._last.slots[rows][entries]
-        for at, slot, deadband in zip(entries.tolist(), slots.tolist(), deadbands.tolist(), strict=True):
-            value, old = reading.boxed.get(at), known.get(slot)
-            if value is old or (not changed[at] and _alike(value, old, deadband)):
-                continue
-            changed[at] = True
-            if value is None:
-                del known[slot]
-            else:
-                known[slot] = value
+        slots, values = self._last.slots[rows][entries].tolist(), list(map(reading.boxed.get, entries.tolist()))
+        olds = list(map(known.get, slots))
+        fresh = list(map(is_not, values, olds))  # the same object again is no change
+        if not any(fresh):
+            return
+        entries = entries[np.array(fresh)]
+        deadbands = [0.0] * len(entries) if self._deadband is None else self._deadband[rows][entries].tolist()
+        candidates = compress(zip(slots, values, olds, strict=True), fresh)
+        flags = changed[entries].tolist()
+        for at, (slot, value, old) in enumerate(candidates):
+            if flags[at] or not (same_boxed(value, old) or (deadbands[at] and _close(value, old, deadbands[at]))):
+                flags[at] = True
+                if value is None:
+                    del known[slot]
+                else:
+                    known[slot] = value
+        changed[entries] = flags
 
 
-def _alike(new: Boxed | None, old: Boxed | None, deadband: float) -> bool:
-    if same_boxed(new, old):
-        return True
-    if not deadband or not isinstance(new, np.ndarray) or not isinstance(old, np.ndarray):
+def _close(new: Boxed | None, old: Boxed | None, deadband: float) -> bool:
+    if not isinstance(new, np.ndarray) or not isinstance(old, np.ndarray):
         return False
     if new.shape != old.shape or new.dtype != old.dtype or new.dtype.kind in "bO":
         return False

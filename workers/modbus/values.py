@@ -5,13 +5,13 @@ the register as it is after the byte swap of the tag's `order`, and never follow
 """
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 
 from pipeline.model.tag import TagSpec
 from pipeline.model.types import Boxed, DataType, Value
-from workers.engine.image import Field, decode_text, encode_numbers
+from workers.engine.image import Decode, Field, decode_text, encode_numbers
 from workers.modbus import bcd
 from workers.modbus.address import BIT_TABLES, Address, extent, first_byte, swaps_bytes
 
@@ -29,6 +29,10 @@ def field_at(offset: int, address: Address, spec: TagSpec) -> Field:
         if spec.count:
             return Field(offset, spec.type, count=spec.count, size=spec.count, decode=_decode_coils)
         return Field(offset, spec.type)
+    if spec.type is DataType.STRING and not spec.count and not swaps_bytes(spec):
+        return Field(
+            offset + first_byte(address, spec), spec.type, size=spec.length, decode=_text_decoder(spec.encoding)
+        )
     if spec.count or spec.type is DataType.STRING:
         size = 2 * extent(address, spec)[0]
         return Field(offset, spec.type, count=spec.count, size=size, decode=partial(_decode_packed, address, spec))
@@ -76,6 +80,11 @@ def _place_bytes(first: int, registers: int, raw: bytes) -> bytes:
 def _place_bits(first: int, registers: int, bits: bytes) -> bytes:
     padded = np.frombuffer((bytes(first) + bits).ljust(16 * registers, b"\0"), np.uint8)
     return np.packbits(padded, bitorder="little").view("<u2").astype(">u2").tobytes()
+
+
+@cache
+def _text_decoder(encoding: str) -> Decode:
+    return lambda raw: decode_text(raw, encoding)
 
 
 def _decode_coils(raw: bytes) -> Boxed:

@@ -48,3 +48,37 @@ def test_text_that_does_not_decode_is_bad_until_it_does():
         image.data[0] = byte
         assert image.reading().status[0] == expected
     assert image.reading().boxed == {0: "A"}
+
+
+def test_an_array_is_a_new_object_only_when_its_own_bytes_change():
+    image = Image(12, [Field(at, DataType.INT16, "BADC", count=2) for at in (8, 0, 4)])
+    before = dict(image.reading().boxed)
+    image.data[:4], image.data[8:] = b"\1\0\2\0", b"\xff\xff\3\0"
+    after = image.reading().boxed
+    assert [after[row].tolist() for row in range(3)] == [[-1, 3], [1, 2], [0, 0]]
+    assert [after[row] is before[row] for row in range(3)] == [False, False, True]
+    assert [each.tolist() for each in before.values()] == [[0, 0]] * 3
+    assert after[0].base is None
+
+
+def test_a_decoder_that_breaks_leaves_no_old_value_behind():
+    def fragile(raw):
+        return str(1 // (raw[0] - 1))
+
+    image = Image(
+        2, [Field(at, DataType.STRING, size=1, decode=each) for at, each in enumerate((fragile, bytes.decode))]
+    )
+    image.reading()
+    image.data[:] = b"\1B"
+    for _ in range(2):
+        with pytest.raises(ZeroDivisionError):
+            image.reading()
+    image.data[0] = 2
+    assert image.reading().boxed == {0: "1", 1: "B"}
+
+
+def test_every_change_of_a_field_s_bytes_is_seen():
+    image = Image(4, [Field(at, DataType.STRING, size=3, decode=bytes.hex) for at in (1, 0)])
+    for data in (b"\0\0\0\0", b"\0\0\0 ", b"\0\0\1 ", b"a\0\1\0", b"a\0\2\0", b"a \0\0", b"a\0\0\0"):
+        image.data[:] = data
+        assert image.reading().boxed == {0: data[1:].hex(), 1: data[:3].hex()}
