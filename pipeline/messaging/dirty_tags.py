@@ -7,6 +7,7 @@ costs no more memory than a fast one.
 import asyncio
 from collections import deque
 from collections.abc import Callable, Sequence
+from itertools import filterfalse
 
 import numpy as np
 
@@ -20,9 +21,9 @@ from pipeline.runtime.turns import stand_in_line
 PIECE = 5000  # tags that are handled before the event loop gets a turn
 
 
-def tag_filter(patterns: Sequence[str]) -> Callable[[str], bool]:
-    exact, tests = set(patterns), [name_test(pattern) for pattern in filter(is_wild, patterns)]
-    return lambda name: name in exact or any(test(name) for test in tests)
+def tag_filter(patterns: Sequence[str]) -> Callable[[str], object]:
+    exact, matches = set(filterfalse(is_wild, patterns)), name_test(*filter(is_wild, patterns))
+    return (lambda name: name in exact or matches(name)) if exact else matches
 
 
 class DirtyTagQueue:
