@@ -25,9 +25,10 @@ from pipeline.jobs.rules.states import JobError, Method, Refusal, State, StoreDo
 from pipeline.jobs.store.command_ledger import CommandLedger
 from pipeline.jobs.store.connection import RedisConnection
 from pipeline.jobs.store.events import Events, Follower
-from pipeline.jobs.store.job_store import JobCommit, JobStore, Listed, Receipt
+from pipeline.jobs.store.job_store import JobCommit, JobStore, Receipt
 from pipeline.jobs.store.live import Listener, LiveQueries, LiveQuery
 from pipeline.jobs.store.recipe_store import RecipeClash, RecipeStore
+from pipeline.jobs.store.records import Listed
 from pipeline.model.access import Identity, Role
 from pipeline.runtime.tracing import span
 

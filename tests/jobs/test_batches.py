@@ -25,10 +25,11 @@ async def test_calls_at_once_take_two_round_trips_for_each_batch(service, monkey
         lambda *words, **rest: sent.append(words[0]) or execute(*words, **rest),
     )
     names = [f"J{n}" for n in range(MOST + 1)]
-    assert [job.id for job in await store_all(service, names)] == names
+    stored = await store_all(service, names)
+    assert [job.id for job in stored] == names
     assert [command for command in sent if command != "XREAD"] == ["EVALSHA"] * 4
-    for name in names:
-        assert [job.id for job in await service.find(ADMIN, Query(parameter=("lot", name)))] == [name]
+    for job in stored:
+        assert await service.find(ADMIN, Query(parameter=("lot", job.id))) == [job]
     assert [event.number for event in await service.events.after("0-0")] == list(range(1, MOST + 3))
 
 

@@ -117,8 +117,7 @@ class Response:
         }
 
 
-@dataclass(frozen=True)
-class JobEvent:
+class JobEvent(NamedTuple):
     id: str  # its place in the stream
     number: int  # counts from 1, so a gap shows that events were trimmed
     cause: str  # a method, or Begin, Finish, Interrupt, Fail, Settle, Expire or Restore

@@ -22,8 +22,9 @@ from pipeline.jobs.runner.notes import JobNote, JobNotes
 from pipeline.jobs.runner.plant import PlantTags
 from pipeline.jobs.runner.recorder import StationRecorder
 from pipeline.jobs.service import JobService
-from pipeline.jobs.store.job_store import Claim, JobCommit, value_fields
+from pipeline.jobs.store.job_store import Claim, JobCommit
 from pipeline.jobs.store.outage import RELEASED, SyncToken, uptime
+from pipeline.jobs.store.records import value_fields
 from pipeline.jobs.store.retention import remove_old_jobs
 from pipeline.runtime.tasks import Tasks
 

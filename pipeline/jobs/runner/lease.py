@@ -20,8 +20,9 @@ from pipeline.jobs.rules.progress import Progress
 from pipeline.jobs.rules.states import MOVES, Method, State, StoreDown
 from pipeline.jobs.runner.notes import JobNote, JobNotes
 from pipeline.jobs.service import JobService
-from pipeline.jobs.store.job_store import Claim, JobCommit, value_fields
+from pipeline.jobs.store.job_store import Claim, JobCommit
 from pipeline.jobs.store.outage import RELEASED, SyncToken, uptime
+from pipeline.jobs.store.records import value_fields
 
 log = logging.getLogger(__name__)
 

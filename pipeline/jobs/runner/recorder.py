@@ -12,7 +12,8 @@ from pipeline.jobs.rules.orders import Plain
 from pipeline.jobs.rules.states import StoreDown
 from pipeline.jobs.runner.plant import PlantTags
 from pipeline.jobs.service import JobService
-from pipeline.jobs.store.job_store import Claim, value_fields
+from pipeline.jobs.store.job_store import Claim
+from pipeline.jobs.store.records import value_fields
 
 
 class StationRecorder:

@@ -13,7 +13,7 @@ from pipeline.jobs.rules.job import JobEvent, Response
 from pipeline.jobs.rules.orders import Parameter
 from pipeline.jobs.rules.states import StoreDown
 from pipeline.jobs.store.connection import RedisConnection, redis_errors
-from pipeline.jobs.store.job_store import footprint_of_hash, parse_all, parse_job
+from pipeline.jobs.store.records import footprint_of_hash, parse_all, parse_job
 from pipeline.runtime.tasks import Backoff
 from pipeline.runtime.turns import map_in_turns
 
@@ -38,9 +38,10 @@ class Events:
         """The next events. Waits a few seconds for one, and may return none."""
         with redis_errors():
             streams = await self._connection.redis.xread({self._keys.events: event_id}, count=50, block=_BLOCK_MS)
-        entries = [entry for _, some in streams or () for entry in some]
-        fitting = bisect(list(accumulate(map(_size, entries))), _MAX_BATCH)
-        return await parse_all(_event, entries[: max(fitting, 1)], _size)
+        entries = [(at, fields, footprint_of_hash(fields)) for _, some in streams or () for at, fields in some]
+        sizes = [size for *_, size in entries]
+        fitting = max(1, bisect(list(accumulate(sizes)), _MAX_BATCH))
+        return await parse_all(_event, entries[:fitting], max(sizes[:fitting], default=0))
 
     async def cursor(self, consumer: str) -> tuple[str, int]:
         """The id and number of the last event that a consumer acknowledged. A new one begins at the present."""
@@ -130,8 +131,8 @@ class Follower:
             listener()
 
 
-def _event(entry: tuple[str, dict[str, str]]) -> JobEvent:
-    event_id, fields = entry
+def _event(entry: tuple[str, dict[str, str], int]) -> JobEvent:
+    event_id, fields, size = entry
     prior, new = parse_job(fields["prior"]), parse_job(fields["job"])
     job = new or prior
     assert job
@@ -139,10 +140,4 @@ def _event(entry: tuple[str, dict[str, str]]) -> JobEvent:
     response = Response(job, {item.id: item for item in values})
     time_ns = int(fields.get("time") or int(event_id.partition("-")[0]) * 10**6)
     by = fields["user"], fields["via"]
-    return JobEvent(
-        event_id, int(fields["number"]), fields["cause"], prior, response, new is None, *by, time_ns, _size(entry)
-    )
-
-
-def _size(entry: tuple[str, dict[str, str]]) -> int:
-    return footprint_of_hash(entry[1])
+    return JobEvent(event_id, int(fields["number"]), fields["cause"], prior, response, new is None, *by, time_ns, size)

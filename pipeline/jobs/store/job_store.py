@@ -6,39 +6,40 @@
 - Every method raises StoreDown if Redis does not answer.
 """
 
-import asyncio
 import json
 import math
 import time
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
-from functools import lru_cache
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Literal, NamedTuple, TypeVar
 
-from pydantic_core import from_json, to_json
+from pydantic_core import to_json
 
 from pipeline.config.recipe import Recipe
 from pipeline.config.sections.jobs import JobsSettings
 from pipeline.jobs.rules.job import Job, Response
-from pipeline.jobs.rules.orders import Order, Parameter
 from pipeline.jobs.rules.progress import Progress
 from pipeline.jobs.rules.query import Query
 from pipeline.jobs.rules.states import State, TooMuch
 from pipeline.jobs.store import scripts
 from pipeline.jobs.store.age import SharedAgeClock
-from pipeline.jobs.store.batching import MOST, Batcher
+from pipeline.jobs.store.batching import Batcher
 from pipeline.jobs.store.connection import RedisConnection
 from pipeline.jobs.store.outage import Outage, OwnerHeartbeat, boot_id, outage_by_server, outage_on_this_box, uptime
-from pipeline.runtime.turns import map_in_turns
+from pipeline.jobs.store.records import (
+    Listed,
+    footprint_of_hash,
+    parse_all,
+    parse_job,
+    parse_listed,
+    parse_response,
+    record_of,
+)
 
-T = TypeVar("T")
 R = TypeVar("R")
 Outcome = Literal["done", "stale", "fenced", "full"]
+_Entry = tuple[str, str, int]  # of an index: key, member and score
 _PAGE = 50  # jobs in one reply, so that reading it holds the event loop only briefly
-_LARGE = 2**16  # the footprint of a record
-_REMEMBERED = 2**14  # the footprint of the largest record that is kept parsed
-_OBJECT = 600  # bytes that a parsed JSON object takes, beside its text
 _RECEIPTS_PART = 4  # receipts get a quarter of `keep_bytes`, and events the rest
 _RANK_WIDTH = 22
 _ANY_STATION = ""  # no station has this name
@@ -58,12 +59,11 @@ class Receipt(NamedTuple):
     seconds: int  # must cover every repeat that can still come
 
 
-@dataclass(frozen=True)
-class JobCommit:
+class JobCommit(NamedTuple):
     cause: str
     old: Job | None
     new: Job | None
-    fields: Mapping[str, str] = field(default_factory=dict)
+    fields: Mapping[str, str] = {}
     claim: Claim | None = None
     room: tuple[str, int] | None = None  # an index that must hold fewer than this many
     receipt: Receipt | None = None
@@ -77,11 +77,6 @@ class Found(NamedTuple):
     job: Job | None
     first: Job | None  # what the change that left the call's receipt made of the job
     has_recipes: bool
-
-
-class Listed(NamedTuple):
-    job: Job  # its order has only its id
-    json: dict[str, Any]  # of the whole response
 
 
 class _Plan(NamedTuple):
@@ -99,9 +94,9 @@ class JobStore:
         self.age = SharedAgeClock(connection, settings.keep_for)
         self.receipt_bytes = settings.keep_bytes // _RECEIPTS_PART
         self._limits = settings.keep_events, settings.keep_bytes - self.receipt_bytes, self.receipt_bytes
-        self._commit, self._claim, self._save, self._feed, self._read = (
+        self._commit, self._claim, self._save, self._feed, self._read, self._page = (
             connection.redis.register_script(text)
-            for text in (scripts.COMMIT, scripts.CLAIM, scripts.SAVE, scripts.FEED, scripts.READ)
+            for text in (scripts.COMMIT, scripts.CLAIM, scripts.SAVE, scripts.FEED, scripts.READ, scripts.PAGE)
         )
         self._commits, self._reads = Batcher(self._commit_all), Batcher(self._read_all)
 
@@ -121,8 +116,9 @@ class JobStore:
             keys.append(key)
             return len(keys)
 
-        by_order = not (old and new and old.order is new.order and old.stored_at == new.stored_at)
-        before, after = self._entries(old, age, by_order), self._entries(new, age, by_order)
+        same_order = old and new and old.order is new.order and old.stored_at == new.stored_at
+        entries = self._entries_by_state if same_order else self._entries
+        before, after = entries(old, age), entries(new, age)
         steps: dict[str, object] = {
             "cause": commit.cause,
             "by": commit.by,
@@ -145,7 +141,7 @@ class JobStore:
         if commit.reserve:
             steps["reserve"] = commit.reserve[0], str(int(commit.reserve[1] * 1000))
         steps["keys"] = len(keys)
-        return _Plan(keys, to_json(steps), new.model_dump_json(exclude_defaults=True) if new else "")
+        return _Plan(keys, to_json(steps), record_of(new) if new else "")
 
     async def _commit_all(self, plans: list[_Plan]) -> list[Outcome]:
         keys = [self.keys.events, self.keys.event_count, self.keys.event_sizes, self.keys.event_bytes]
@@ -157,28 +153,30 @@ class JobStore:
         outcomes: list[Outcome] = await self.connection.change(self._commit, keys, arguments)
         return outcomes
 
-    def _entries(self, job: Job | None, age: int, by_order: bool = True) -> set[tuple[str, str, int]]:
-        """The job's places in the indexes, as key, member and score. Only `by_order`, those that its order gives it."""
+    def _entries(self, job: Job | None, age: int) -> set[_Entry]:
+        """The job's places in the indexes."""
         if job is None:
             return set()
-        keys, job_id, stored = self.keys, job.id, _microseconds(job.stored_at)
+        indexes = [self.keys.with_work_master(master.id) for master in job.order.work_master]
+        indexes += [self.keys.with_parameter(item.id, item.text) for item in job.order.parameters]
+        stored = _microseconds(job.stored_at)
+        return self._entries_by_state(job, age) | {(key, job.id, stored) for key in indexes}
+
+    def _entries_by_state(self, job: Job | None, age: int) -> set[_Entry]:
+        if job is None:
+            return set()
+        keys, job_id, state, station, stored = self.keys, job.id, job.state, job.station, _microseconds(job.stored_at)
         since = _microseconds(job.ended_at) if job.ended_at else stored
-        entries = {(keys.in_state(job.state, station), job_id, since) for station in (None, job.station)}
-        if by_order:
-            entries.update((key, job_id, stored) for key in self._indexes_of(job.order))
-        if not job.state.finished:
-            entries.add((keys.unfinished(job.station), job_id, stored))
+        entries = {(keys.in_state(state, None), job_id, since), (keys.in_state(state, station), job_id, since)}
+        if not state.finished:
+            entries.add((keys.unfinished(station), job_id, stored))
         if job.active:
-            entries.update((keys.active(station), job_id, stored) for station in (job.station, _ANY_STATION))
+            entries |= {(keys.active(station), job_id, stored), (keys.active(_ANY_STATION), job_id, stored)}
         elif job.ended_at:
             entries.add((keys.finished, job_id, age))
-        if job.state is State.AllowedToStart:  # equal scores sort as text: by priority, then by age
-            entries.add((keys.queue(job.station), f"{32767 - (job.order.priority or 0):05}{stored:017}{job_id}", 0))
+        if state is State.AllowedToStart:  # equal scores sort as text: by priority, then by age
+            entries.add((keys.queue(station), f"{32767 - (job.order.priority or 0):05}{stored:017}{job_id}", 0))
         return entries
-
-    def _indexes_of(self, order: Order) -> list[str]:
-        indexes = [self.keys.with_work_master(master.id) for master in order.work_master]
-        return indexes + [self.keys.with_parameter(item.id, item.text) for item in order.parameters]
 
     async def get(self, job_id: str) -> Job | None:
         return (await self.read(job_id)).job
@@ -196,10 +194,10 @@ class JobStore:
 
     async def responses(self, job_ids: list[str], most: float = math.inf) -> list[Response]:
         """Raises TooMuch if they would take more than `most` bytes, as does `find`."""
-        return await self._records(job_ids, ("HGETALL",), _response, footprint_of_hash, most)
+        return await self._records(job_ids, parse_response, most)
 
     async def listed(self, job_ids: list[str], most: float = math.inf) -> list[Listed]:
-        return await self._records(job_ids, ("HGETALL",), _listed, footprint_of_hash, most)
+        return await self._records(job_ids, parse_listed, most)
 
     async def find(self, query: Query, most: float = math.inf) -> list[Job]:
         return query.select(await self._jobs(await self.candidates(query), most))
@@ -221,28 +219,23 @@ class JobStore:
             return [job_id for members in await transaction.execute() for job_id in members]
 
     async def _jobs(self, job_ids: list[str], most: float = math.inf) -> list[Job]:
-        return await self._records(job_ids, ("HGET", "job"), Job.model_validate_json, footprint, most)
+        return await self._records(job_ids, lambda fields: Job.model_validate_json(fields["job"]), most, ["job"])
 
     async def _records(
-        self,
-        job_ids: list[str],
-        command: tuple[str, ...],
-        parse: Callable[[T], R],
-        size: Callable[[T], int],
-        most: float,
+        self, job_ids: list[str], parse: Callable[[dict[str, str]], R], most: float, only: Sequence[str] = ()
     ) -> list[R]:
-        """The replies to a command on each job's hash, without those of jobs that are gone."""
-        records: list[T] = []
+        """From each job's hash, or `only` one field of it. Jobs that are gone are left out."""
+        records, largest = [], 0
         for start in range(0, len(job_ids), _PAGE):
-            async with self.connection.use() as redis:
-                pipeline = redis.pipeline(transaction=False)
-                for job_id in job_ids[start : start + _PAGE]:
-                    pipeline.execute_command(command[0], self.keys.job(job_id), *command[1:])
-                page = list(filter(None, await pipeline.execute()))
-            if (most := most - sum(map(size, page))) < 0:
+            async with self.connection.use():
+                hashes = await self._page(list(map(self.keys.job, job_ids[start : start + _PAGE])), only)
+            page = [dict(zip(each[::2], each[1::2], strict=True)) for each in hashes]
+            sizes = list(map(footprint_of_hash, page))
+            if (most := most - sum(sizes)) < 0:
                 raise TooMuch
             records += page
-        return await parse_all(parse, records, size)
+            largest = max([largest, *sizes])
+        return await parse_all(parse, records, largest)
 
     async def busy_stations(self) -> set[str]:
         """Those with an active job, whether or not a config names them."""
@@ -307,54 +300,6 @@ class JobStore:
                 now, _ = await redis.time()
                 outage = outage_by_server(heartbeat, await self.connection.ask_run_id(), now - int(then))
         return Recipe.from_json(recipe), Progress.model_validate_json(progress), outage
-
-
-async def parse_all(parse: Callable[[T], R], records: list[T], size: Callable[[T], int]) -> list[R]:
-    """One large order alone would hold the event loop for many turns."""
-    if max(map(size, records), default=0) > _LARGE:
-        return await asyncio.to_thread(lambda: list(map(parse, records)))
-    return await map_in_turns(parse, records)
-
-
-def footprint(record: str) -> int:
-    """About the bytes that it takes once it is parsed."""
-    return len(record) + _OBJECT * record.count("{")
-
-
-def footprint_of_hash(fields: Mapping[str, str]) -> int:
-    return footprint("".join(fields.values()))
-
-
-def parse_job(text: str | None) -> Job | None:
-    """A record comes three times in a row: in its event, when the next call reads it, and in that call's event."""
-    if not text:
-        return None
-    return _remembered(text) if footprint(text) <= _REMEMBERED else Job.model_validate_json(text)
-
-
-@lru_cache(2 * MOST)
-def _remembered(text: str) -> Job:
-    return Job.model_validate_json(text)
-
-
-def value_fields(values: Mapping[str, Any]) -> dict[str, str]:
-    """Recorded values as fields of the job's hash."""
-    parameters = (Parameter.of(name, value) for name, value in values.items())
-    return {f"value:{item.id}": item.model_dump_json(exclude_defaults=True) for item in parameters}
-
-
-def _listed(fields: dict[str, str]) -> Listed:
-    """An order is stored in its JSON form, so its thousands of parts need not become models on the way to a client."""
-    record = from_json(fields["job"], cache_strings="keys")
-    order = record["order"]
-    job = Job.model_validate(record | {"order": {"id": order["id"]}})
-    return Listed(job, _response(fields, job).as_json() | {"order": order})
-
-
-def _response(fields: dict[str, str], job: Job | None = None) -> Response:
-    values = [Parameter.model_validate_json(fields[name]) for name in sorted(fields) if name.startswith("value:")]
-    steps = Progress.model_validate_json(fields["progress"]).steps if "progress" in fields else ()
-    return Response(job or Job.model_validate_json(fields["job"]), {item.id: item for item in values}, tuple(steps))
 
 
 def _microseconds(moment: datetime) -> int:

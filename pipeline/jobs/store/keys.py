@@ -44,7 +44,7 @@ class Keys:
     # The indexes are sorted sets.
 
     def in_state(self, state: State, station: str | None) -> str:
-        return f"{self._root}state:{state.value}:{station or ''}"
+        return f"{self._root}state:{state:d}:{station or ''}"
 
     def with_work_master(self, work_master: str) -> str:
         return f"{self._root}work-master:{work_master}"

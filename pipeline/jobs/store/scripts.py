@@ -136,6 +136,16 @@ end
 return found
 """
 
+# KEYS: jobs. ARGV: the one field that is wanted, or nothing for all. Returns the fields of each job that exists.
+PAGE = """
+local found = {}
+for _, key in ipairs(KEYS) do
+    local fields = ARGV[1] and {ARGV[1], redis.call('HGET', key, ARGV[1])} or redis.call('HGETALL', key)
+    if fields[2] then found[#found + 1] = fields end
+end
+return found
+"""
+
 # KEYS: recipes. ARGV: id, JSON.
 PUT_RECIPE = "redis.call('HSET', KEYS[1], ARGV[1], ARGV[2])"
 

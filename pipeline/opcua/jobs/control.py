@@ -14,7 +14,7 @@ from pipeline.jobs.rules.job import Job, JobEvent, Response
 from pipeline.jobs.rules.query import Query
 from pipeline.jobs.rules.rights import may_use
 from pipeline.jobs.rules.states import SUCCESS, JobError, Method, Refusal, State
-from pipeline.jobs.store.job_store import footprint
+from pipeline.jobs.store.records import footprint
 from pipeline.jobs.surface import Jobs
 from pipeline.model.access import Identity, Role
 from pipeline.opcua import Call, Event, OpcUaServer, bad_value
