@@ -116,9 +116,11 @@ def _columns(
 ) -> tuple[Reading, Undated | None]:
     masks = data.bytes[starts]
     codes: Types = data.bytes[starts + 1] * (masks & _HAS_VALUE)
-    has_status = masks & _HAS_STATUS
-    statuses: Statuses = data.words[tails] * (has_status != 0)
-    times, plausible = _nanoseconds(data.longs[tails + 2 * has_status])
+    statuses: Statuses = np.zeros(len(starts), np.uint32)
+    stamps = tails
+    if np.count_nonzero(has_status := masks & _HAS_STATUS):  # Good is mostly left out
+        statuses, stamps = data.words[tails] * (has_status != 0), tails + 2 * has_status
+    times, plausible = _nanoseconds(data.longs[stamps])
     undated = None
     if len(entries := np.flatnonzero(~plausible | (masks & _HAS_SOURCE_TIME == 0))):
         times[entries], masks = now, masks[entries]

@@ -180,6 +180,7 @@ class Subscription:
         self._losing |= bool(lost.any())
         if wait.long:
             full = backlog.in_full_queues(rows, group.queue_sizes)
+            full &= self._last.status[rows] != status.BAD_WAITING_FOR_INITIAL_DATA  # making many items takes long
             doubted, kept = full | np.isin(rows, rows[timeless]), backlog.datable(rows, timeless)
             self._losing |= bool(len(kept) < len(rows) or full.any())
             rows, reading = rows[kept], readings.take(reading, kept)

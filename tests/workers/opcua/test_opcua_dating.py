@@ -12,6 +12,7 @@ from asyncua import ua
 from asyncua.sync import Server
 from asyncua.ua.ua_binary import struct_to_binary
 
+from pipeline.model import status
 from pipeline.runtime.sender_clock import SenderClock
 from tests.support.drivers import tag
 from tests.support.gateway import Gateway, ringway, wait_until
@@ -37,6 +38,7 @@ class Source:
         session.clock.sent(time.time() + ahead, time.monotonic())
         self.group = WatchedGroup(session, [tag("i=1"), tag("i=2")], 1, self.push)
         self.group.queue_sizes[:] = QUEUE
+        self.group.last.status[:] = status.GOOD
         self.subscription = Subscription(session, self.group, [0, 1])
         self.subscription.emptied_at -= waited
 
@@ -111,6 +113,12 @@ def test_a_queue_that_is_full_after_a_long_wait_has_lost_values(waited, missed):
     source = Source(waited)
     items = [source.item(0, value, source=1) for value in range(QUEUE)]
     assert [each[3] for each in source.publish(*items, source.item(1, 9, source=1))] == [missed, None, None, None]
+
+
+def test_a_first_value_that_fills_its_queue_has_lost_nothing():
+    source = Source(9)
+    source.group.queue_sizes[:], source.group.last.status[0] = 1, status.BAD_WAITING_FOR_INITIAL_DATA
+    assert [each[3] for each in source.publish(source.item(0, 5, source=1), source.item(1, 6, source=1))] == [None, 9]
 
 
 @pytest.mark.parametrize(("ahead", "keys", "since"), [(0, {}, 2), (-60, {}, 62), (-60, {"time": "arrival"}, 2)])

@@ -157,6 +157,18 @@ async def test_a_changed_definition_gives_no_wrong_value(device, folder, cut):
             await reader.read(*tags)
 
 
+async def test_members_are_told_of_a_loss_like_other_tags(device, folder):
+    device.put_structure(node := f"{folder}/Drive", "Drive", drive(1))
+    pushes = []
+    async with connect(device) as plc:
+        tags = [member(node, "Speed"), member(node, "Torque")]
+        await plc.link.subscribe(tags, 0.05, lambda rows, got: pushes.append((len(rows), bool(got.missed_since))))
+        await eventually(lambda: pushes)
+        device.end_subscriptions()
+        await eventually(lambda: len(pushes) > 1)
+    assert pushes == [(2, False), (2, True)]
+
+
 async def test_a_change_is_noticed_while_the_value_stands_still(shared_device, folder, monkeypatch):
     monkeypatch.setattr(unpacking, "_IDLE_CHECK", 0.05)
     shared_device.describe(None)
