@@ -10,11 +10,15 @@ ROOT = ""
 _STEP = 2000
 
 
+def folder_of(name: str, devices: Container[str]) -> str:
+    """The path of a name's folder. What follows it, the label, is never empty."""
+    return name[:-1].rpartition("/" if "/" in name and name.partition(".")[0] not in devices else ".")[0]
+
+
 def split_name(name: str, devices: Container[str]) -> tuple[str, str]:
-    """The path of a name's folder, and its label there. A label is never empty."""
-    separator = "/" if "/" in name and name.partition(".")[0] not in devices else "."
-    cut = name.rfind(separator, 1, -1)
-    return (ROOT, name) if cut < 0 else (name[:cut], name[cut + 1 :])
+    """The path of a name's folder, and its label there."""
+    path = folder_of(name, devices)
+    return path, name[len(path) + 1 :] if path else name
 
 
 class Folder(NamedTuple):
@@ -47,7 +51,7 @@ class Tree:
         tags: dict[str, list[str]] = {}
         while some := list(islice(remaining, _STEP)):
             for name in filter(shown, some):
-                path = split_name(name, self._devices)[0]
+                path = folder_of(name, self._devices)
                 if path not in tags:
                     tags[path] = []
                     self._add_folder(path, folders)
@@ -62,7 +66,7 @@ class Tree:
         missing = []
         while path not in folders:
             missing.append(path)
-            path = split_name(path, self._devices)[0]
+            path = folder_of(path, self._devices)
         for child in reversed(missing):
             folders[path].append(child)
             folders[child] = []
