@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from typing import TypeAlias, TypeVar
 
+import numpy as np
 from asyncua import ua
 from asyncua.ua.ua_binary import nodeid_to_binary
 
@@ -27,6 +28,8 @@ STRING_ID = struct.Struct("<BHi")
 STRING_FORM = ua.NodeIdType.String.value
 _STEP = 1000
 _NODE_BYTES = 80
+_LONG_RUN, _RUN_BYTES = 50, 2**17
+_NAME_HEAD = STRING_ID.pack(STRING_FORM, TAG_NAMESPACE, 0)[: -INT32.size]
 
 
 def ticks_now() -> int:
@@ -82,24 +85,45 @@ def scan_nodes(
     unpack, repeats = STRING_ID.unpack_from, data.startswith
     for start in range(0, count, _STEP):
         began, kinds = position, len(known)
-        for _ in range(min(_STEP, count - start)):
-            form, namespace, size = unpack(data, position) if position <= last else (0, 0, 0)
-            if form == STRING_FORM and namespace == TAG_NAMESPACE and size >= 0:
-                position += 7 + size
-                nodes.append(data[position - size : position].decode("utf-8", "surrogateescape"))
-            else:
-                reader.seek(position)
-                nodes.append(as_node(reader.node_id()))
-                position = reader.cur_pos
-            if not (rest_bytes and repeats(rest_bytes, position)):
-                reader.seek(position)
-                rest = read_rest(reader)
-                rest_bytes = data[position : reader.cur_pos]
-                rest = known.setdefault(rest_bytes, rest)
-            position += len(rest_bytes)
-            rests.append(rest)
+        for end in (start + 1, min(start + _STEP, count)):  # the first node shows what the others may be like
+            if end - len(nodes) > _LONG_RUN:
+                names, position = _names_alike(data, position, rest_bytes, end - len(nodes))
+                nodes += names
+                rests += rests[-1:] * len(names)
+            for _ in range(end - len(nodes)):
+                form, namespace, size = unpack(data, position) if position <= last else (0, 0, 0)
+                if form == STRING_FORM and namespace == TAG_NAMESPACE and size >= 0:
+                    position += 7 + size
+                    nodes.append(data[position - size : position].decode("utf-8", "surrogateescape"))
+                else:
+                    reader.seek(position)
+                    nodes.append(as_node(reader.node_id()))
+                    position = reader.cur_pos
+                if not (rest_bytes and repeats(rest_bytes, position)):
+                    reader.seek(position)
+                    rest = read_rest(reader)
+                    rest_bytes = data[position : reader.cur_pos]
+                    rest = known.setdefault(rest_bytes, rest)
+                position += len(rest_bytes)
+                rests.append(rest)
         hold(position - began + _NODE_BYTES * (len(nodes) - start) + rest_size * (len(known) - kinds))
         yield
     if position > len(data):
         raise ua.UaStatusCodeError(ua.StatusCodes.BadDecodingError)
     return nodes, rests
+
+
+def _names_alike(data: bytes, position: int, rest: bytes, most: int) -> tuple[list[str], int]:
+    """The names that `rest` follows, as it does the node before them, and where they end. There may be more."""
+    between, start = rest + _NAME_HEAD, position - len(rest)
+    if not data.startswith(between, start):
+        return [], position
+    # A name may hold the same bytes, so a piece counts only while each has the length that it states.
+    pieces = data[start : start + _RUN_BYTES].split(between, most + 1)[1:-1]
+    sizes = np.fromiter(map(len, pieces), np.intp, len(pieces))
+    ends = position + (sizes + len(between)).cumsum()
+    lengths = np.ndarray(len(data) - INT32.size + 1, "<i4", data, strides=(1,))  # one at every byte
+    right = (sizes >= INT32.size) & (lengths[ends - sizes - len(rest)] == sizes - INT32.size)
+    count = len(pieces) if right.all() else int(right.argmin())
+    names = [piece[4:].decode("utf-8", "surrogateescape") for piece in pieces[:count]]
+    return names, int(ends[count - 1]) if count else position
