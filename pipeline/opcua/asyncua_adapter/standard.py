@@ -9,6 +9,7 @@ from importlib.util import module_from_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 from asyncua import Server, server, ua
 from asyncua.server.address_space import NodeData, NodeManagementService
 from asyncua.server.internal_server import InternalServer
@@ -24,7 +25,6 @@ class _Plan(NamedTuple):
     display_name: str
     node_class: ua.NodeClass
     type_definition: int
-    attributes: int  # their number in the archive
 
 
 class _Archive:
@@ -34,12 +34,11 @@ class _Archive:
         self._pages: list[bytes] = []
         self._loose: list[Any] = []
 
-    def add(self, item: Any) -> int:
+    def add(self, item: Any) -> None:
         if len(self._loose) == _PAGE:
             self._pages.append(zlib.compress(pickle.dumps(self._loose), 1))
             self._loose = []
         self._loose.append(item)
-        return _PAGE * len(self._pages) + len(self._loose) - 1
 
     def __getitem__(self, number: int) -> Any:
         page, row = divmod(number, _PAGE)
@@ -59,6 +58,7 @@ class _InternalServer(InternalServer):  # type: ignore[misc]
             spec.loader.exec_module(part := module_from_spec(spec))  # not imported, so that its code is freed
             getattr(part, f"create_standard_address_space_Services_{number}")(nodes)
             vars(part).clear()
+        nodes.sort_references()
 
 
 class _Nodes(dict[ua.NodeId, NodeData]):
@@ -66,16 +66,27 @@ class _Nodes(dict[ua.NodeId, NodeData]):
 
     def __init__(self, service: NodeManagementService) -> None:
         self._service = service
-        self._plans: dict[int, _Plan] = {}
+        # Columns, since an object for each node would take megabytes.
+        self._rows = array("H", [0]) * 2**16  # by identifier: the node's row, counted from 1, or 0
+        self._plans: list[_Plan] = []
+        self._distinct: dict[_Plan, _Plan] = {}
         self._attributes = _Archive()
-        self._references: dict[int, array[int]] = {}  # type, whether forward, and target, of each in turn
+        self._listed = array("H")  # source, type, whether forward, and target, of each reference in turn
+
+    def sort_references(self) -> None:
+        """Once all are added."""
+        listed = np.array(self._listed).reshape(-1, 4)
+        self._references = listed[listed[:, 0].argsort(kind="stable")]
+        self._sources = self._references[:, 0].copy()
+        del self._listed, self._distinct
 
     def add_nodes(self, items: list[ua.AddNodesItem]) -> None:
         for item in items:
             names = item.BrowseName.Name, item.NodeAttributes.DisplayName.Text
-            attributes = self._attributes.add(item.NodeAttributes)
-            plan = _Plan(*names, item.NodeClass, item.TypeDefinition.Identifier, attributes)
-            self._plans[item.RequestedNewNodeId.Identifier] = plan
+            plan = _Plan(*names, item.NodeClass, item.TypeDefinition.Identifier)
+            self._plans.append(self._distinct.setdefault(plan, plan))
+            self._attributes.add(item.NodeAttributes)
+            self._rows[item.RequestedNewNodeId.Identifier] = len(self._plans)
             if not item.ParentNodeId.is_null():
                 self._refer(item.ParentNodeId, item.ReferenceTypeId.Identifier, True, item.RequestedNewNodeId)
                 self._refer(item.RequestedNewNodeId, item.ReferenceTypeId.Identifier, False, item.ParentNodeId)
@@ -87,12 +98,11 @@ class _Nodes(dict[ua.NodeId, NodeData]):
             self._refer(each.SourceNodeId, each.ReferenceTypeId.Identifier, each.IsForward, each.TargetNodeId)
 
     def _refer(self, source: ua.NodeId, kind: int, forward: bool, target: ua.NodeId) -> None:
-        if source.Identifier not in self._references:
-            self._references[source.Identifier] = array("I")
-        self._references[source.Identifier].extend((kind, forward, target.Identifier))
+        self._listed.extend((source.Identifier, kind, forward, target.Identifier))
 
     def _is_standard(self, node_id: ua.NodeId) -> bool:
-        return not node_id.NamespaceIndex and node_id.Identifier in self._plans
+        number = node_id.Identifier
+        return not node_id.NamespaceIndex and isinstance(number, int) and 0 <= number < 2**16 and self._rows[number] > 0
 
     def __contains__(self, node_id: ua.NodeId) -> bool:
         return self._is_standard(node_id) or super().__contains__(node_id)
@@ -103,20 +113,22 @@ class _Nodes(dict[ua.NodeId, NodeData]):
     def __delitem__(self, node_id: ua.NodeId) -> None:
         self.pop(node_id, None)
         if self._is_standard(node_id):
-            del self._plans[node_id.Identifier]
+            self._rows[node_id.Identifier] = 0
 
     def __missing__(self, node_id: ua.NodeId) -> NodeData:
         if not self._is_standard(node_id):
             raise KeyError(node_id)
-        plan = self._plans[node_id.Identifier]
+        row = self._rows[node_id.Identifier] - 1
+        plan = self._plans[row]
         node = NodeData(ua.NodeId(node_id.Identifier))
         self[node.nodeid] = node
-        name, attributes = ua.QualifiedName(plan.browse_name), self._attributes[plan.attributes]
+        name, attributes = ua.QualifiedName(plan.browse_name), self._attributes[row]
         item = ua.AddNodesItem(BrowseName=name, NodeClass=plan.node_class, NodeAttributes=attributes)
         self._service._add_node_attributes(node, item, add_timestamps=False)
-        numbers = self._references.pop(node_id.Identifier, array("I"))
-        for kind, forward, target in dict.fromkeys(zip(numbers[::3], numbers[1::3], numbers[2::3], strict=True)):
-            if other := self._plans.get(target):
+        first, end = self._sources.searchsorted(np.array([0, 1], np.uint16) + node_id.Identifier)
+        for _, kind, forward, target in dict.fromkeys(map(tuple, self._references[first:end].tolist())):
+            if self._rows[target]:
+                other = self._plans[self._rows[target] - 1]
                 node.references.append(
                     ua.ReferenceDescription(
                         ReferenceTypeId=ua.NodeId(kind),
