@@ -13,6 +13,7 @@ from pipeline.config.plan_news import PlanNews
 from pipeline.model import status
 from pipeline.publisher.diagnostics import CycleTimes, slots_out_of_service
 from pipeline.publisher.hub import Hub, Surface
+from pipeline.publisher.lean_asyncua import import_asyncua
 from pipeline.publisher.ring_reader import RingReader
 from pipeline.publisher.stream import Beginning
 from pipeline.publisher.surfaces import forwarding, surfaces_after_reload, wanted_surfaces
@@ -55,6 +56,7 @@ class Publisher:
                 await asyncio.sleep(TURN)  # freeing the old plan takes a turn of its own
 
     async def _start(self, plan: Plan, workers: dict[int, str]) -> None:
+        import_asyncua()
         counters = self._context.counters
         hub = self._hub = Hub(plan, self._context.pauses, Beginning(counters.started.load(), counters.recorded_until))
         self.handlers.maps.append(hub.queries)

@@ -19,6 +19,7 @@ OPTIONAL = (
     *("pipeline.web", "pipeline.messaging", "pipeline.mqtt.connection", "pipeline.jobs"),
     *("pipeline.history.writer", "pipeline.logic.stateful", "pipeline.opcua.jobs", "pipeline.outputs.spool"),
     *("pipeline.logic.links", "pipeline.logic.own_tags", "pipeline.importers", "asyncua.server.standard_address_space"),
+    *("asyncua.client", "asyncua.pubsub.writer", "anyio"),
 )
 
 
