@@ -17,6 +17,8 @@ async def run(context: Context) -> None:
     notebook = Notebook(rings.notes)
     engine = Engine(rings, context.counters, partial(context.channel.call, "discovered"))
 
+    gc.freeze()  # for good: a collection writes to what it visits, which a fork then no longer shares
+
     devices: dict[str, Device] = {}
     in_turn = asyncio.Lock()
 
@@ -27,11 +29,8 @@ async def run(context: Context) -> None:
             for device in devices.values():
                 load_driver(device.driver).notes = notebook
             await engine.configure(list(devices.values()))
-        # The collector need not walk the plan again, once it has freed the scan groups that the last plan left behind.
-        gc.unfreeze()
         if replaced:
-            gc.collect()
-        gc.freeze()
+            gc.collect()  # frees the scan groups that the last plan left behind
 
     queries: Handlers = {name: getattr(engine, name) for name in ("structure", "set_traces", "take_trace")}
     await context.serve({"configure": configure, **queries}, engine.tick)
