@@ -1,6 +1,7 @@
 """Calls in both directions between the supervisor and one child, over a socket pair that nobody else holds."""
 
 import asyncio
+import io
 import itertools
 import logging
 import pickle
@@ -18,20 +19,21 @@ from pipeline.runtime.turns import aside_if
 log = logging.getLogger(__name__)
 
 Handlers = Mapping[str, Callable[..., Awaitable[Any]]]
+Reducers = Mapping[type, Callable[[Any], Any]]  # a pickler's `dispatch_table`
 _SIZE = struct.Struct("<I")
 _LARGE = 2**17  # bytes
 
 
 class Channel:
-    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        self._reader, self._writer = reader, writer
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, reducers: Reducers | None) -> None:
+        self._reader, self._writer, self._reducers = reader, writer, reducers
         self._ids = itertools.count()
         self._calls: dict[int, asyncio.Future[Any]] = {}
         self._tasks = Tasks()
 
     @classmethod
-    async def open(cls, sock: socket.socket) -> "Channel":
-        return cls(*await asyncio.open_unix_connection(sock=sock))
+    async def open(cls, sock: socket.socket, reducers: Reducers | None = None) -> "Channel":
+        return cls(*await asyncio.open_unix_connection(sock=sock), reducers)
 
     async def call(self, method: str, *args: Any, **kwargs: Any) -> Any:
         """Raises ConnectionError if the other side is gone, and UserError for its refusals and faults."""
@@ -84,8 +86,12 @@ class Channel:
         self._send((call, None, result))
 
     def _send(self, message: tuple[int, str | None, Any]) -> None:
+        pickler = pickle.Pickler(file := io.BytesIO(), pickle.HIGHEST_PROTOCOL)
+        if self._reducers:
+            pickler.dispatch_table = self._reducers
         with paused_collector():
-            data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+            pickler.dump(message)
+        data = file.getvalue()
         if not self._writer.is_closing():
             self._writer.write(_SIZE.pack(len(data)) + data)
 

@@ -20,7 +20,7 @@ from pipeline.ring.ring import RingPair
 from pipeline.runtime.tasks import Backoff
 from pipeline.runtime.tracing import SpanRecord
 from pipeline.supervisor.bootstrap import child_command, supervisor_variables
-from pipeline.supervisor.spares import Spare
+from pipeline.supervisor.spares import Spare, reducers
 from pipeline.supervisor.usage import CpuMeter
 
 log = logging.getLogger(__name__)
@@ -239,7 +239,7 @@ class Role(Child):
             with their_channel, their_descriptors:
                 process = await self._launch(fds)
             records.follow(self._receive_record)
-            self._channel = await Channel.open(channel)
+            self._channel = await Channel.open(channel, reducers() if isinstance(process, Spare) else None)
             serving = asyncio.create_task(self._channel.serve(self.handlers))
             await self._introduce()
             await process.wait()

@@ -27,6 +27,7 @@ from pipeline.ring.counters import BEAT_EVERY, DeviceState
 from pipeline.runtime.heap import release_free_memory
 from pipeline.runtime.tasks import Tasks
 from pipeline.supervisor import losses, reload
+from pipeline.supervisor.apart import run_apart
 from pipeline.supervisor.config_keeper import ConfigKeeper, needs_force
 from pipeline.supervisor.device_switches import DeviceSwitches
 from pipeline.supervisor.instance import claim_name, claim_state_dir
@@ -50,8 +51,8 @@ def run_gateway(config: Path) -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     multiprocessing.current_process().name = "supervisor"  # for log records
     keeper = ConfigKeeper(config, is_service="NOTIFY_SOCKET" in os.environ)
-    plan = keeper.first_plan()
-    running = _run(plan, keeper, fork_spares(_first_children(plan)))
+    plan, keeper = run_apart("reading the config", lambda: (keeper.first_plan(), keeper))
+    running = _run(plan, keeper, fork_spares(_first_children(plan), (each.tags for each in plan.devices.values())))
     del plan  # a reload must be able to free it
     uvloop.run(running)
 

@@ -5,23 +5,43 @@ forked safely, so every later child is a new interpreter.
 """
 
 import asyncio
+import copyreg
 import gc
 import json
 import os
+import pickle
 import socket
 import sys
 import threading
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
+from weakref import WeakValueDictionary
 
 from pipeline.model.driver import load_driver
+from pipeline.model.packed_tags import PackedTags
+from pipeline.model.tag import Tag
 from pipeline.runtime.heap import release_free_memory
 from pipeline.supervisor import bootstrap
 
 _LONGEST_ORDER, _MOST_DESCRIPTORS = 2**16, 16
+
+_inherited: WeakValueDictionary[int, PackedTags] = WeakValueDictionary()  # by id: the tag lists that every spare has
+
+
+def _inherited_tags(key: int) -> PackedTags:
+    return _inherited[key]
+
+
+def _reduce_tags(tags: PackedTags) -> Any:
+    return (_inherited_tags, (id(tags),)) if id(tags) in _inherited else tags.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+
+
+def reducers() -> dict[type, Any]:
+    """For pickling to a spare. It is told which of its tag lists is meant, and so shares it with the supervisor."""
+    return {**copyreg.dispatch_table, PackedTags: _reduce_tags}
 
 
 class Spare:
@@ -57,11 +77,13 @@ class Spare:
         self._ended.set()
 
 
-def fork_spares(count: int) -> list[Spare]:
+def fork_spares(count: int, tag_lists: Iterable[Sequence[Tag]] = ()) -> list[Spare]:
     """There are none if a copy would lack a thread or share a file, as a library may make one when it is imported."""
     spares: list[Spare] = []
     if not _has_nothing_open():
         return spares
+    kept = {id(tags): tags for tags in tag_lists if isinstance(tags, PackedTags)}  # in a spare, for all its life
+    _inherited.update(kept)
     gc.freeze()  # a collection writes to every object that it visits, and a page that is written is no longer shared
     release_free_memory()
     sys.stdout.flush()

@@ -77,3 +77,29 @@ print(len(fork_spares(2)), flush=True)
 os._exit(0)
 """
     assert int(subprocess.check_output([sys.executable, "-c", script])) == forks
+
+
+def test_a_spare_is_told_of_its_own_tag_lists_by_name_and_of_others_in_full():
+    script = """
+import io, pickle
+from pipeline.model.packed_tags import PackedTags
+from pipeline.model.tag import Tag, TagSpec
+from pipeline.supervisor.spares import fork_spares, reducers
+first, later = (PackedTags([Tag("level", "hr0", TagSpec())]) for _ in range(2))
+fork_spares(0, [first])
+pickler = pickle.Pickler(file := io.BytesIO())
+pickler.dispatch_table = reducers()
+pickler.dump([first, later])
+copies = pickle.loads(file.getvalue())
+assert copies[0] is first and copies[1] is not later and copies[1] == later
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_a_reload_leaves_the_memory_shared(tmp_path):
+    with Gateway(tmp_path, {"devices": {"press": device("left")}}) as gateway:
+        traits(gateway, "left")
+        before = shared_megabytes(gateway.child("left"))
+        gateway.configure({"devices": {"press": device("left")}})
+        assert gateway.command("reload").returncode == 0
+        assert shared_megabytes(gateway.child("left")) > 0.75 * before
