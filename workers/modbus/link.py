@@ -14,12 +14,13 @@ from workers.engine.window import Window
 from workers.modbus import bcd, requests
 from workers.modbus.address import Table
 from workers.modbus.framing import Checks
-from workers.modbus.line import Line, Station
+from workers.modbus.line import Line
 from workers.modbus.packing import WHOLE, Step, pack
 from workers.modbus.reader import Reader
 from workers.modbus.requests import UNSUPPORTED, Reply, Request
 from workers.modbus.scan import ModbusScan
 from workers.modbus.settings import ModbusSettings
+from workers.modbus.station import Station
 
 
 class _TooLate(Exception):
