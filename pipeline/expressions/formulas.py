@@ -10,7 +10,8 @@ import numpy as np
 from pipeline.expressions.group import Group, Results, shape_of
 from pipeline.expressions.language import Expression
 from pipeline.expressions.operands import Rows
-from pipeline.model.table import TagTable, as_range, grown
+from pipeline.model.columns import as_range
+from pipeline.model.table import TagTable, grown
 from pipeline.model.types import DataType, Mask, Slots
 
 

@@ -13,6 +13,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from pipeline.model.columns import as_range
 from pipeline.model.status import BAD
 from pipeline.model.types import (
     ARRAY,
@@ -30,6 +31,8 @@ from pipeline.model.types import (
     scalar_of,
 )
 
+_STRING, _DATETIME = DataType.STRING.value, DataType.DATETIME.value
+
 
 @dataclass(slots=True)
 class Batch:
@@ -39,9 +42,17 @@ class Batch:
     status: Statuses
     time: Times  # source time, in nanoseconds since 1970
     boxed: dict[int, Boxed] = field(default_factory=dict)  # strings and arrays, by slot
+    _where: Slots | slice | None = field(default=None, init=False, repr=False, compare=False)
 
     def __len__(self) -> int:
         return len(self.slots)
+
+    @property
+    def where(self) -> Slots | slice:
+        """The slots, as the fastest index."""
+        if self._where is None:
+            self._where = as_range(self.slots)
+        return self._where
 
     @classmethod
     def null(cls, slots: Slots, types: Types, status: int, when: int | None = None) -> Self:
@@ -104,7 +115,7 @@ def value_of(code: int, bits: np.uint64, status: int, boxed: Boxed | None) -> Va
 
 
 def boxed_rows(types: Types) -> Mask:
-    rows: Mask = (types == DataType.STRING.value) | (types > DataType.DATETIME.value)
+    rows: Mask = (types == _STRING) | (types > _DATETIME)
     return rows
 
 

@@ -1,9 +1,11 @@
-"""Columns that hold one value throughout, as most columns of one poll do."""
+"""Short cuts for the columns of one poll, which mostly hold one value throughout, or consecutive slots."""
 
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+from pipeline.model.types import Slots
 
 
 def condensed(column: NDArray[Any]) -> Any:
@@ -26,3 +28,11 @@ def repeated(one: NDArray[Any], count: int) -> NDArray[Any]:
     column = np.ndarray(count, one.dtype, one, strides=(0,))
     column.setflags(write=False)
     return column
+
+
+def as_range(slots: Slots) -> Slots | slice:
+    """A slice where the slots are consecutive, since copying is several times faster than scattering."""
+    count = len(slots)
+    if count <= 256 or slots.item(-1) - (first := slots.item(0)) != count - 1:
+        return slots
+    return slots if np.count_nonzero(slots[1:] <= slots[:-1]) else slice(first, first + count)

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from pipeline.model import status
 from pipeline.model.batch import Batch, boxed_rows, pick_boxed, value_of
+from pipeline.model.columns import as_range as as_range
 from pipeline.model.tag import Tag, TagSpec
 from pipeline.model.types import Bits, Boxed, DataType, Mask, Objects, Slots, Statuses, Times, Types, Value
 
@@ -101,7 +102,7 @@ class TagTable:
         self.defined[slots], self.device[slots] = False, NO_DEVICE
 
     def apply(self, batch: Batch) -> None:
-        rows = as_range(batch.slots)
+        rows = batch.where
         if self.boxed and np.maximum.reduce(types := self.types[rows], initial=0) >= _STRING:
             for slot in filterfalse(batch.boxed.__contains__, batch.slots[boxed_rows(types)].tolist()):
                 self.boxed.pop(slot, None)
@@ -128,11 +129,3 @@ def grown(column: NDArray[N], size: int, fill: object = 0) -> NDArray[N]:
     extra = np.empty(size - len(column), column.dtype)
     extra.fill(fill)
     return np.concatenate([column, extra])
-
-
-def as_range(slots: Slots) -> Slots | slice:
-    """A slice where the slots are consecutive, since copying is several times faster than scattering."""
-    count = len(slots)
-    if count <= 256 or slots.item(-1) - (first := slots.item(0)) != count - 1:
-        return slots
-    return slots if np.count_nonzero(slots[1:] <= slots[:-1]) else slice(first, first + count)

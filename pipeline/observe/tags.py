@@ -15,7 +15,7 @@ from pipeline.model.access import matcher
 from pipeline.model.batch import Batch
 from pipeline.model.errors import UserError
 from pipeline.model.selection import is_wild
-from pipeline.model.table import as_range, grown
+from pipeline.model.table import grown
 from pipeline.model.types import Mask, Objects, Slots, type_name
 from pipeline.publisher.diagnostics import why_lost
 from pipeline.publisher.hub import Hub, ReloadDiff, Surface
@@ -165,7 +165,7 @@ class TagQueries(Surface):
             self._changes = np.zeros(0, np.uint32)
 
     def _count(self, batch: Batch) -> None:
-        self._fitted_changes()[as_range(batch.slots)] += 1
+        self._fitted_changes()[batch.where] += 1
 
     def _fitted_changes(self) -> NDArray[np.uint32]:
         self._changes = grown(self._changes, len(self.hub.table))

@@ -12,7 +12,6 @@ from pipeline.model import records, status
 from pipeline.model.batch import Batch
 from pipeline.model.columns import all_are
 from pipeline.model.device import Device
-from pipeline.model.table import as_range
 from pipeline.model.types import type_name
 from pipeline.publisher.commands import Commands
 from pipeline.publisher.diagnostics import link_batch
@@ -160,7 +159,7 @@ class RingReader:
     def _decode(self, frame: Frame) -> Batch:
         self._all_bad = False
         batch = decode_values(frame.kind, frame.values, frame.payload)
-        devices = self._hub.table.device[as_range(batch.slots)]
+        devices = self._hub.table.device[batch.where]
         if not all_are(devices, frame.device):  # made under an older plan
             batch = batch.take(devices == frame.device)
         self._streamed += len(batch)

@@ -15,7 +15,7 @@ from pipeline.config.plan import Plan
 from pipeline.model import status
 from pipeline.model.batch import Batch
 from pipeline.model.records import AlarmChanged, AlarmEvent, Gap, GapCause, Record, TagList, TagsChanged, Values
-from pipeline.model.table import TagTable, as_range, grown
+from pipeline.model.table import TagTable, grown
 from pipeline.model.types import Mask, Slots, same_boxed
 from pipeline.publisher.timeline import STEP, Timeline
 
@@ -85,7 +85,7 @@ class RecordStream:
         self._flowing = True
         if self._recorded is None:
             return None
-        keep = self._recorded[as_range(batch.slots)]
+        keep = self._recorded[batch.where]
         if np.count_nonzero(batch.status):  # a tag that waits has had its mark, or has no value yet
             keep = keep & (batch.status != status.BAD_WAITING_FOR_INITIAL_DATA)
         if (kept := _rows(batch, keep)) is None or (news := self._without_replays(kept)) is None:
@@ -107,7 +107,7 @@ class RecordStream:
             batch = Batch.join(batches)
             self._note_time(batch)
             for consumer, wanted in list(self._wanted.items()):
-                if part := batch if len(self._wanted) == 1 else _rows(batch, wanted[as_range(batch.slots)]):
+                if part := batch if len(self._wanted) == 1 else _rows(batch, wanted[batch.where]):
                     _give(consumer, Values(part))
 
     def record_alarm(self, event: AlarmEvent) -> None:
@@ -191,7 +191,7 @@ class RecordStream:
 
     def _without_replays(self, batch: Batch) -> Batch | None:
         """A worker that is asked for everything again sends values that have not changed, with old or new times."""
-        table, slots = self._table, as_range(batch.slots)
+        table, slots = self._table, batch.where
         same: Mask = batch.bits == table.bits[slots]
         if not np.count_nonzero(same):
             self._in_gap[slots] = False

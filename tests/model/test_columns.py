@@ -3,8 +3,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pipeline.model.columns import all_are, condensed, repeated
-from pipeline.model.table import as_range
+from pipeline.model.columns import all_are, as_range, condensed, repeated
 
 
 @settings(derandomize=True, deadline=None)

@@ -132,10 +132,12 @@ class SecureConversation(SecureConnection):  # type: ignore[misc]
         message = self.receive_from_header_and_body(header, reader)
         return None if message is None else (message.request_id(), bytes(message.body()))
 
-    def encode(self, message: bytes | memoryview, kind: ua.MessageType, request_id: int, more: bool = False) -> bytes:
-        """A message, or a part with `more` to follow, as chunks. It makes far fewer copies than asyncua does."""
+    def encode(
+        self, message: bytes | memoryview, kind: ua.MessageType, request_id: int, more: bool = False
+    ) -> list[bytes | memoryview]:
+        """A message, or a part with `more` to follow, as the pieces of its chunks. Some may be views of it."""
         if kind != ua.MessageType.SecureMessage:
-            return bytes(self.message_to_binary(bytes(message), kind, request_id))
+            return [bytes(self.message_to_binary(bytes(message), kind, request_id))]
         parts: list[bytes | memoryview] = []
         payload, token = self.chunk_payload(), self._sending_token()
         crypto = self.security_policy.symmetric_cryptography
@@ -153,7 +155,7 @@ class SecureConversation(SecureConnection):  # type: ignore[misc]
                 parts += whole[:_NEVER_ENCRYPTED], crypto.encrypt(whole[_NEVER_ENCRYPTED:])
             else:
                 parts += headers, body
-        return b"".join(parts)
+        return parts
 
     def issue(self, params: ua.OpenSecureChannelParameters) -> ua.OpenSecureChannelResult:
         if not self.is_open() and params.RequestType == ua.SecurityTokenRequestType.Renew:

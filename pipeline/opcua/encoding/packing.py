@@ -19,9 +19,8 @@ from asyncua import ua
 from numpy.typing import NDArray
 
 from pipeline.model.batch import Batch, boxed_rows
-from pipeline.model.columns import condensed, repeated
+from pipeline.model.columns import as_range, condensed, repeated
 from pipeline.model.status import BAD
-from pipeline.model.table import as_range
 from pipeline.model.types import ARRAY, Bits, Boxed, DataType, Mask, Slots, Statuses, Times, Types, Value, element_type
 from pipeline.opcua.encoding.wire import TICKS_AT_1970, pack_text
 

@@ -54,6 +54,7 @@ class Coalescer:
         self._size = 0
         self._waiting = np.zeros(0, np.bool_)  # by slot
         self._flushed = 0.0
+        self.held_since = math.inf  # during a flush: when the first of its batches came
         self._in_line = False
         self.timer = Timer(self._ring)
 
@@ -87,7 +88,11 @@ class Coalescer:
         self._batches, self._arrivals, self._size, self._flushed = [], [], 0, time.monotonic()
         batch = Batch.join(batches)
         self._waiting[batch.slots] = False
-        self._offer(batch, arrivals[0] if len(batches) == 1 else np.repeat(arrivals, list(map(len, batches))))
+        self.held_since = arrivals[0]
+        try:
+            self._offer(batch, arrivals[0] if len(batches) == 1 else np.repeat(arrivals, list(map(len, batches))))
+        finally:
+            self.held_since = math.inf
 
     def _offer(self, batch: Batch, arrived: float | NDArray[np.float64]) -> None:
         self._engine.offer(batch, arrived)

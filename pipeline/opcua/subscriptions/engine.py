@@ -19,9 +19,9 @@ from asyncua import ua
 from numpy.typing import NDArray
 
 from pipeline.model.batch import Batch
-from pipeline.model.columns import all_are, condensed
+from pipeline.model.columns import all_are, as_range, condensed
 from pipeline.model.status import BAD
-from pipeline.model.table import TagTable, as_range
+from pipeline.model.table import TagTable
 from pipeline.model.types import Slots
 from pipeline.opcua.encoding.packing import DataValues, encode_boxed, no_variants
 from pipeline.opcua.subscriptions import crowds
@@ -48,7 +48,7 @@ class ItemEngine:
     def offer(self, batch: Batch, now: float | NDArray[np.float64]) -> None:
         """`now` is when the batch came, or when each of its values did."""
         items = self.items
-        rows, positions = items.watching(batch.slots, len(self.table))
+        rows, positions = items.watching(batch, len(self.table))
         if not len(rows):
             return
         where = as_range(rows)

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pipeline.model.table import as_range
+from pipeline.model.batch import Batch
 from pipeline.model.types import Mask, Slots
 
 DISABLED, SAMPLING, REPORTING = range(3)  # MonitoringMode
@@ -144,19 +144,19 @@ class Items:
         self.indexed[rows] = False
         self._stale = True
 
-    def watching(self, slots: Slots, slot_count: int) -> tuple[Slots, Slots | None]:
-        """The items that sample these slots, and the position of the slot of each; None if they pair off."""
+    def watching(self, batch: Batch, slot_count: int) -> tuple[Slots, Slots | None]:
+        """The items that sample a batch's slots, and the position of the slot of each; None if they pair off."""
         if self._stale or len(self._only) != slot_count:
             self._index(slot_count)
         if not self._shared:
-            rows = self._only[as_range(slots)].astype(np.intp)
+            rows = self._only[batch.where].astype(np.intp)
             if np.count_nonzero(watched := rows >= 0) == len(rows):
                 return rows, None
             positions = watched.nonzero()[0]
             return rows[positions], positions
-        counts = self._counts[slots]
-        positions = np.repeat(np.arange(len(slots)), counts)
-        offsets = self._starts[slots] - (counts.cumsum() - counts)
+        counts = self._counts[batch.where]
+        positions = np.repeat(np.arange(len(batch)), counts)
+        offsets = self._starts[batch.where] - (counts.cumsum() - counts)
         return self._by_slot[offsets[positions] + np.arange(len(positions))], positions
 
     def _index(self, slot_count: int) -> None:

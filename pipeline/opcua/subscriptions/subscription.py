@@ -89,15 +89,13 @@ class Subscription:
     def has_news(self) -> bool:
         return self.enabled and not self.edits and bool(self.queues.ready)
 
-    @property
-    def _eager(self) -> bool:
-        return self.interval == MIN_INTERVAL
-
     def wake(self) -> None:
         """Run the next publishing cycle."""
         if self.has_news and self.publish_queue and self not in self.publish_queue.late:
-            now = time.monotonic()
-            self.timer.no_later_than(max(now, self._paced - self.interval) if self._eager else self._cycle_after(now))
+            # A change that the coalescer held back belongs to the cycle in which it came, unless that has been sent.
+            came = max(min(time.monotonic(), self._coalescer.held_since), self.last_sent)
+            eager = self.interval == MIN_INTERVAL
+            self.timer.no_later_than(max(came, self._paced - self.interval) if eager else self._cycle_after(came))
 
     def attach(self, publish_queue: "PublishQueue | None") -> None:
         if self.publish_queue:
@@ -125,10 +123,9 @@ class Subscription:
             self.sent.keep(self.sequence, parts)
             self.notifications += sum(map(len, popped))
             self.sequence = self.sequence % 0xFFFFFFFF + 1
-            self.timer.no_later_than(self._keep_alive_time() if self._eager else self._cycle_after(self.last_sent))
         else:
             parts = message(self.sequence, [])
-            self.timer.no_later_than(self._keep_alive_time())
+        self.timer.no_later_than(self._keep_alive_time())
         return [publish_head(self.id, list(self.sent.messages), self.has_news), *parts]
 
     def _tick(self) -> None:

@@ -121,7 +121,7 @@ class TcpChannel(asyncio.Protocol):
             self._output_bytes += len(message)
             self._ask_for_turn()
         else:
-            self._transport.write(self.connection.encode(message, kind, request_id))
+            self._transport.write(b"".join(self.connection.encode(message, kind, request_id)))
         self._charge()
 
     def accept_login(self) -> None:
@@ -207,11 +207,13 @@ class TcpChannel(asyncio.Protocol):
     def _send_some(self) -> None:
         request_id, kind, rest = self._output.popleft()
         size = _CHUNKS_AT_ONCE * self.connection.chunk_payload()
-        if more := len(rest) > size:
+        pieces = self.connection.encode(rest[:size], kind, request_id, more := len(rest) > size)
+        if more:
             self._output.appendleft((request_id, kind, rest[size:]))
+            self._transport.writelines(pieces)
         else:
             self._output_bytes -= len(cast(bytes, rest.obj))
-        self._transport.write(self.connection.encode(rest[:size], kind, request_id, more))
+            self._transport.write(b"".join(pieces))  # a view would keep the whole message, which is no longer charged
         if not self.congested:
             asyncio.get_running_loop().call_soon(self._manager.writable, self)
 

@@ -31,9 +31,12 @@ def publish(monkeypatch):
     monkeypatch.setattr(module, "Timer", Timer)
     monkeypatch.setattr(module, "asyncio", Mock())
 
-    def run(interval, changes):
+    def run(interval, changes, held=0):
         rig, session, sent = Rig(), Mock(congested=False, max_response=2**20), []
-        subscription = module.Subscription(1, 1, session, SessionMemory(rig.budget), (rig.engine, Mock(), None), Mock())
+        coalescer = Mock(held_since=math.inf)
+        subscription = module.Subscription(
+            1, 1, session, SessionMemory(rig.budget), (rig.engine, coalescer, None), Mock()
+        )
         rig.engine.queues[1] = subscription.queues
         subscription.configure(interval, 3000, 1000, 0, 0)
         subscription.attach(queue := module.PublishQueue(session, Mock()))
@@ -51,7 +54,8 @@ def publish(monkeypatch):
         wait_until(100)
         sent.clear()
         for value, when in enumerate(changes, 1):
-            wait_until(when)
+            wait_until(when + held)
+            coalescer.held_since = 100 + when / 1000
             rig.emit(floats([0], value))
         wait_until(changes[-1] + 100)
         return np.array(sent)
@@ -61,6 +65,14 @@ def publish(monkeypatch):
 
 def test_changes_wait_for_the_end_of_a_cycle(publish):
     assert publish(20, [103, 107, 151]) == pytest.approx([120, 160], abs=0.01)
+
+
+def test_a_change_that_was_held_past_the_end_of_its_cycle_does_not_wait_for_the_next(publish):
+    assert publish(20, [118, 138, 150], held=4) == pytest.approx([122, 142, 160], abs=0.01)
+
+
+def test_a_cycle_sends_once_though_a_held_change_follows(publish):
+    assert publish(20, [110, 118], held=4) == pytest.approx([120, 140], abs=0.01)
 
 
 def test_at_the_shortest_interval_each_poll_goes_as_it_comes_whatever_its_jitter(publish):
