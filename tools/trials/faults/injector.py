@@ -7,6 +7,7 @@ import resource
 import shlex
 import shutil
 import signal
+import subprocess
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -93,9 +94,11 @@ def stepped_clock(directory: Path) -> dict[str, str]:
     redis.write_text(f'#!/bin/sh\nexec env -u LD_PRELOAD {shlex.quote(shutil.which("redis-server"))} "$@"\n')
     redis.chmod(0o700)
     [library] = Path("/usr/lib").glob("*/faketime/libfaketimeMT.so.1")
+    waits = directory / "true_waits.so"
+    subprocess.run(["cc", "-shared", "-fPIC", "-o", waits, Path(__file__).with_name("true_waits.c")], check=True)
     return {
         "PATH": f"{directory}:{os.environ['PATH']}",
-        "LD_PRELOAD": str(library),
+        "LD_PRELOAD": f"{waits}:{library}",
         "FAKETIME_TIMESTAMP_FILE": str(offset),
         "FAKETIME_CACHE_DURATION": "1",
         "FAKETIME_DONT_FAKE_MONOTONIC": "1",
