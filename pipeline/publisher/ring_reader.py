@@ -106,6 +106,8 @@ class RingReader:
             self._made_good = self._dropped
         if self._ring.empty:
             self._check_worker()
+        else:
+            wake(self._rings.wake_publisher)  # the worker may have stopped between a frame and its doorbell
 
     def drain(self) -> None:
         doorbell = self._rings.wake_publisher

@@ -1,0 +1,56 @@
+"""Frames that the test puts into a ring itself."""
+
+import asyncio
+import os
+
+import numpy as np
+import pytest
+
+from pipeline.model.batch import Batch
+from pipeline.ring.frames import encode_values
+from pipeline.ring.ring import Producer
+from tests.support.gateway import eventually
+from tests.support.memory_plant import MemoryPlant, device
+
+pytestmark = pytest.mark.asyncio
+
+
+@pytest.fixture
+def unheard():
+    """A doorbell that the publisher does not listen to."""
+    yield (doorbell := os.eventfd(0))
+    os.close(doorbell)
+
+
+def plant_of(**sizes):
+    return MemoryPlant([device(name, {f"t{at}": {} for at in range(size)}) for name, size in sizes.items()], 2**20)
+
+
+def push(plant, doorbell, name, value, count=None):
+    owner = plant.hub.plan.devices[name]
+    batch = Batch.null(owner.slots[:count], plant.hub.table.types[owner.slots[:count]], 0)
+    batch.bits[:] = value
+    kind, parts = encode_values(batch)
+    assert Producer(plant.rings.values, doorbell).push(kind, owner.index, parts, len(batch))
+
+
+async def test_small_frames_are_joined_and_large_ones_go_alone_all_in_order(unheard):
+    plant, batches = plant_of(a=5000, b=3, c=3), []
+    plant.hub.sinks[:] = [batches.append]
+    for value, (name, count) in enumerate([("b", 3), ("a", 2), ("a", 5000), ("c", 3), ("b", 1), ("b", 2)]):
+        push(plant, unheard, name, value, count)
+    plant.reader.start()
+    plant.reader.close()
+    assert [np.unique(batch.bits).tolist() for batch in batches] == [[0, 1], [2], [3, 4], [5]]
+    assert isinstance(batches[1].where, slice)
+
+
+async def test_a_frame_whose_doorbell_was_never_rung_is_taken_after_the_next_beat(unheard):
+    plant = plant_of(a=1)
+    plant.reader.start()
+    push(plant, unheard, "a", 7)
+    await asyncio.sleep(0.05)
+    assert not plant.seen
+    plant.reader.tick()
+    await eventually(lambda: plant.seen == {"a.t0": [7]})
+    plant.reader.close()
