@@ -8,7 +8,7 @@ from redis.exceptions import ConnectionError
 from pipeline.jobs.api import JobError, Method, Query, Receipt, State
 from pipeline.jobs.rules.states import StoreDown
 from pipeline.jobs.store.batching import MOST, Batcher
-from tests.support.jobs import ADMIN, job_service, order
+from tests.support.jobs import ADMIN, RedisServer, job_service, order
 
 
 def store_all(service, names, **options):
@@ -94,3 +94,15 @@ async def test_a_caller_who_gives_up_takes_only_its_own_request_along():
     await arrived.wait()
     alone.cancel()
     await asyncio.wait_for(dropped.wait(), 30)
+
+
+@pytest.mark.parametrize("unfit", [("maxmemory", 1), ("min-replicas-to-write", 1)])
+async def test_the_scripts_that_read_work_on_a_server_that_takes_no_change(tmp_path, unfit):
+    with RedisServer(tmp_path / "redis") as server:
+        async with job_service(tmp_path, server.settings()) as service:
+            [job] = await store_all(service, "A")
+            server.client.config_set(*unfit)
+            server.client.script_flush()
+            assert [type(error) for error in await store_all(service, "BC")] == [StoreDown] * 2
+            assert await service.store.get("A") == job
+            assert (await service.response(ADMIN, "A")).job == job
