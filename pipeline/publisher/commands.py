@@ -20,6 +20,7 @@ _GRACE = 3.0  # seconds. A worker that is alive has answered by then, with what 
 class _Pending(NamedTuple):
     answer: asyncio.Future[list[int]]
     writes: int
+    device: int
 
 
 class Commands:
@@ -27,6 +28,8 @@ class Commands:
         self._ring = ring
         self._requests = itertools.count(time.monotonic_ns())  # an earlier publisher's answers must match nothing
         self._waiting: dict[int, _Pending] = {}
+        # One callback for each sender, since removing one from a future takes a pass over all that it has.
+        self._by_sender: dict[asyncio.Future[None], set[int]] = {}
 
     def send(
         self, device: Device, token: int, items: list[Item], deadline: float, origin: Origin
@@ -41,24 +44,22 @@ class Commands:
             answer.set_result([code] * len(items))
             return answer
 
-        def withdraw(_: object = None) -> None:
-            if request in self._waiting:
-                self._ring.push(Kind.CONTROL, device.index, encode_control(CancelWrites(request)))
-
         def forget(_: object) -> None:
-            withdraw()
+            self._withdraw(request)
             self._waiting.pop(request, None)
             timer.cancel()
             if origin.hung_up:
-                origin.hung_up.remove_done_callback(withdraw)
+                self._part_from(origin.hung_up, request)
 
         # A request that leaves just before the deadline still gets its time to be answered.
         patience = deadline - time.monotonic() + device.settings.timeout + _GRACE
         timer = loop.call_later(patience, self._leave_unknown, request)
-        self._waiting[request] = _Pending(answer, len(items))
+        self._waiting[request] = _Pending(answer, len(items), device.index)
         answer.add_done_callback(forget)
         if origin.hung_up:
-            origin.hung_up.add_done_callback(withdraw)
+            if origin.hung_up not in self._by_sender:
+                origin.hung_up.add_done_callback(self._withdraw_all)
+            self._by_sender.setdefault(origin.hung_up, set()).add(request)
         return answer
 
     def resolve(self, result: WriteResult) -> None:
@@ -68,6 +69,20 @@ class Commands:
     def give_up(self) -> None:
         for request in list(self._waiting):
             self._leave_unknown(request)
+
+    def _withdraw(self, request: int) -> None:
+        if pending := self._waiting.get(request):
+            self._ring.push(Kind.CONTROL, pending.device, encode_control(CancelWrites(request)))
+
+    def _withdraw_all(self, hung_up: asyncio.Future[None]) -> None:
+        for request in self._by_sender.get(hung_up, ()):
+            self._withdraw(request)
+
+    def _part_from(self, hung_up: asyncio.Future[None], request: int) -> None:
+        self._by_sender[hung_up].remove(request)
+        if not self._by_sender[hung_up]:
+            del self._by_sender[hung_up]
+            hung_up.remove_done_callback(self._withdraw_all)
 
     def _leave_unknown(self, request: int) -> None:
         if pending := self._waiting.get(request):
