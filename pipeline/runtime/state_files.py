@@ -32,6 +32,20 @@ def replace_file(path: Path, content: bytes, mode: int = 0o600) -> None:
     sync_directory(path.parent)
 
 
+def overwrite_file(path: Path, content: bytes) -> None:
+    """In place, which needs no room on a full disk. It outlasts a kill at once, and a power cut after `sync_file`.
+
+    The file must exist. What it holds past the end of `content` stays.
+    """
+    with path.open("r+b", buffering=0) as file:
+        file.write(content)
+
+
+def sync_file(path: Path) -> None:
+    with path.open("r+b", buffering=0) as file:
+        os.fdatasync(file.fileno())
+
+
 def sync_directory(path: Path) -> None:
     directory = os.open(path, os.O_RDONLY)
     try:

@@ -3,11 +3,10 @@
 import asyncio
 import json
 import logging
-import os
 from pathlib import Path
 
 from pipeline.model.output import OutputError
-from pipeline.runtime.state_files import replace_file
+from pipeline.runtime.state_files import overwrite_file, replace_file, sync_file
 
 log = logging.getLogger(__name__)
 
@@ -52,15 +51,10 @@ class SessionNumbers:
         return self.bd_seq
 
     async def _overwrite(self, content: bytes) -> bool:
-        """In place, which needs no room on a full disk. Else a restart would use a bdSeq twice."""
-
-        def write() -> None:
-            with self._path.open("r+b", buffering=0) as file:
-                file.write(content.ljust(_FILE_SIZE))
-                os.fdatasync(file.fileno())
-
+        """For a full disk. Else a restart would use a bdSeq twice."""
         try:
-            await asyncio.to_thread(write)
+            await asyncio.to_thread(overwrite_file, self._path, content.ljust(_FILE_SIZE))
+            await asyncio.to_thread(sync_file, self._path)
         except OSError:
             return False
         return True

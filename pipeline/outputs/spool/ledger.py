@@ -7,8 +7,8 @@ of the two that is whole counts. Each is a line with the CRC-32 of the next, and
 
 import json
 import logging
-import os
 import zlib
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,7 @@ from typing import Any
 from pipeline.model.errors import UserError
 from pipeline.model.output import Position
 from pipeline.outputs.spool.entries import LayoutId
-from pipeline.runtime.state_files import replace_file
+from pipeline.runtime.state_files import overwrite_file, replace_file, sync_file
 
 log = logging.getLogger(__name__)
 
@@ -65,7 +65,6 @@ class Ledger:
 class LedgerFiles:
     def __init__(self, directory: Path) -> None:
         self._ledger, self._progress = directory / "ledger", directory / "progress"
-        self._descriptor: int | None = None
 
     def load(self) -> Ledger | None:
         """None if there is none that is whole."""
@@ -85,22 +84,14 @@ class LedgerFiles:
         replace_file(self._ledger, encoded)
         if not self._progress.exists():
             replace_file(self._progress, encoded.ljust(2 * len(encoded)))
-            self.close()
 
     def note(self, encoded: bytes) -> None:
         """Outlasts a kill at once, and a power cut after `sync`."""
-        if self._descriptor is None:
-            self._descriptor = os.open(self._progress, os.O_WRONLY)
-        os.pwrite(self._descriptor, encoded, 0)
+        overwrite_file(self._progress, encoded)
 
     def sync(self) -> None:
-        if self._descriptor is not None:
-            os.fdatasync(self._descriptor)
-
-    def close(self) -> None:
-        if self._descriptor is not None:
-            os.close(self._descriptor)
-            self._descriptor = None
+        with suppress(FileNotFoundError):  # nothing has been noted
+            sync_file(self._progress)
 
 
 def _read(path: Path) -> dict[str, Any] | None:

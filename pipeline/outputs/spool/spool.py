@@ -86,7 +86,6 @@ class Spool:
             self._timer.cancel()
         async with self._saving:
             await self._tasks.cancel()
-        self._files.close()
 
     def serve(self, outputs: Collection[str]) -> None:
         """From now on entries are for these. Any other keeps the backlog that it has."""
