@@ -69,13 +69,18 @@ class Link:
     def lose_target(self) -> None:
         self._returned = True
 
+    @property
+    def in_doubt(self) -> bool:
+        """Whether the last write got no answer. Only then does it matter what the target holds."""
+        return self._outcome == status.BAD_TIMEOUT
+
     def wants_to_write(self, raw: Value, held: Value | None, now: float) -> bool:
         """`held` is the target's own raw value, if that is Good."""
-        if self._outcome == status.BAD_TIMEOUT and held == self._sent:
+        if self.in_doubt and held == self._sent:
             self._outcome, self._returned = status.GOOD, False
         if raw != self._sent or self._returned:
             due = -math.inf
-        elif self._outcome == status.BAD_TIMEOUT and held is None:
+        elif self.in_doubt and held is None:
             due = self._repeat_at()
         else:
             due = self._repeat_at() if self._outcome == status.GOOD else min(self._again, self._repeat_at())

@@ -201,7 +201,7 @@ class Links(Surface):
         except Refused as refusal:
             link.hold(State.REFUSED, refusal_text(refusal))
             return None
-        if link.wants_to_write(fitted.raw, self._held(wiring), now):
+        if link.wants_to_write(fitted.raw, self._held(wiring) if link.in_doubt else None, now):
             if all(self.hub.up_to_date.get(worker, bool)() for worker in wiring.workers):
                 return fitted
             link.hold(State.WAITING, "")
