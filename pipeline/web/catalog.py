@@ -3,9 +3,9 @@ for, and kept for the next page and the next user until the tags change.
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from functools import partial
-from itertools import compress
+from itertools import accumulate, compress
 from typing import Any, TypeVar
 
 import numpy as np
@@ -87,11 +87,11 @@ class Catalog:
         devices = await self.devices(identity)
         others = await self._keep(("tree", identity.patterns), partial(self._tree, identity, None))
         found = [others.get(path)]
-        if path == ROOT:
-            found.insert(0, Folder(list(devices), ()))
-        elif (device := path.partition(".")[0]) in devices:
+        if device := next((head for head in accumulate(path.split("."), "{}.{}".format) if head in devices), None):
             tree = await self._keep(("tree", identity.patterns, device), partial(self._tree, identity, device))
             found.insert(0, tree.get(path))
+        elif (towards := _towards(path, devices)) or path == ROOT:
+            found.insert(0, Folder(towards, ()))
         if not (parts := [part for part in found if part]):
             raise Refusal("not_found", f"there is no folder {path[:200]!r}")
         folders = dict.fromkeys(name for part in parts for name in part.folders)
@@ -134,6 +134,12 @@ class Catalog:
             del self._kept[next(iter(self._kept))]
         result: T = await asyncio.shield(task)
         return result
+
+
+def _towards(path: str, devices: Iterable[str]) -> list[str]:
+    """The folders in this one that are devices or lead to some, since a device's name may hold dots."""
+    start = "" if path == ROOT else f"{path}."
+    return [start + name.removeprefix(start).partition(".")[0] for name in devices if name.startswith(start)]
 
 
 def _matching(*patterns: str) -> Callable[[list[str]], list[Any]]:

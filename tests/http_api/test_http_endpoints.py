@@ -10,9 +10,11 @@ import pytest
 
 from pipeline.formats.samples import Samples
 from pipeline.model import status
+from pipeline.model.access import Role
 from pipeline.model.types import DataType
 from pipeline.web.endpoints.history import _page, _trend
-from tests.support.gateway import wait_until
+from tests.support.gateway import Gateway, free_port, wait_until
+from tests.support.http_api import Client, add_user
 
 
 def names(page):
@@ -61,17 +63,29 @@ def test_pages_hold_each_tag_once(ann):
     assert paged == names(whole) and len(set(paged)) == whole["total"] > 8
 
 
-def test_the_tree_reaches_every_tag_and_alias(ann):
-    def walk(path):
-        offset = 0
-        while offset is not None:
-            page = ann.get(f"/api/tree?path={quote(path)}&limit=2&offset={offset}")
-            yield from names(page)
-            for folder in page["folders"]:
-                yield from walk(folder["path"])
-            offset = page["next"]
+def walk(client, path=""):
+    offset = 0
+    while offset is not None:
+        page = client.get(f"/api/tree?path={quote(path)}&limit=2&offset={offset}")
+        yield from names(page)
+        for folder in page["folders"]:
+            yield from walk(client, folder["path"])
+        offset = page["next"]
 
-    assert sorted(walk("")) == sorted([*names(ann.get("/api/tags")), "hall/oven/temp"])
+
+def test_the_tree_reaches_the_tags_of_devices_with_dots_in_their_names(tmp_path):
+    keys = {"driver": "modbus", "host": "127.0.0.1", "enabled": False, "tags": {"zone.open": "co0", "on/off": "co1"}}
+    devices = {"Hall.Oven": keys | {"calculated": {"shut": {"expression": "not zone.open"}}}, "Hall.B.Press": keys}
+    gateway = Gateway(tmp_path, {"devices": devices, "http": {"port": (port := free_port())}})
+    add_user(gateway.state_dir, "bob", Role.READ)
+    with gateway:
+        bob = Client(port, "bob")
+        assert [folder["label"] for folder in bob.get("/api/tree")["folders"]] == ["Hall"]
+        assert sorted(walk(bob)) == sorted(names(bob.get("/api/tags")))
+
+
+def test_the_tree_reaches_every_tag_and_alias(ann):
+    assert sorted(walk(ann)) == sorted([*names(ann.get("/api/tags")), "hall/oven/temp"])
     assert ann.ask("GET", "/api/tree?path=oven.nothing").status == 404
 
 

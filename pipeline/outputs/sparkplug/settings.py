@@ -1,6 +1,7 @@
 """The keys of a `sparkplug` output."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import accumulate
 from typing import Annotated
 
 from pydantic import AfterValidator, Field
@@ -48,8 +49,8 @@ class SparkplugSettings(OutputSettings, BrokerSettings):
         if self.group == "STATE":
             yield Mistake(("group",), "Sparkplug keeps STATE for its hosts; choose another group")
         for row, pattern in enumerate(self.writes):
-            device = pattern.partition(".")[0]
-            may_be_found_later = device + CONNECTED in tags and pattern.endswith("*")
+            heads = accumulate(pattern.split("."), "{}.{}".format)  # a device's name may hold dots
+            may_be_found_later = pattern.endswith("*") and any(head + CONNECTED in tags for head in heads)
             if pattern == "*" or may_be_found_later:
                 continue
             if not (names := list(filter(matcher(pattern), tags))):

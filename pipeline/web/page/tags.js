@@ -20,7 +20,7 @@ function makeRow() {
 function paintRow(row, { branch, place, entry, open }) {
   const [name, value, unit, quality, time] = row.children;
   const reading = entry?.tag && live.values.get(entry.tag);
-  const bad = entry?.path && !branch.depth && live.overview?.devices.find((each) => each.name === entry.path)?.bad;
+  const bad = entry?.path && live.overview?.devices.find((each) => each.name === entry.path)?.bad;
   row.style.setProperty("--depth", branch.depth);
   row.ariaLevel = branch.depth + 1;
   row.ariaPosInSet = place + 1;
