@@ -73,7 +73,8 @@ def _cells(samples: Samples) -> Iterator[str]:
     for code, rows in batch.by_type():
         plain = plain_column(from_bits(batch.bits[rows], DataType(code)), code)
         cells[rows] = np.fromiter(map(("false", "true").__getitem__ if code == DataType.BOOL else str, plain), object)
-    return iter(cells.tolist())
+    texts: list[str] = cells.tolist()
+    return iter(texts)
 
 
 def _cell(value: Value | None, code: int) -> str:

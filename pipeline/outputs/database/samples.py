@@ -18,6 +18,7 @@ import numpy as np
 
 from pipeline.formats.decimals import Floats, singles_as_meant
 from pipeline.formats.plain import plain_value
+from pipeline.model.batch import Batch
 from pipeline.model.output import Chunk
 from pipeline.model.records import Values
 from pipeline.model.status import BAD
@@ -47,15 +48,13 @@ def samples_of(chunk: Chunk) -> Samples | None:
     batches = [record.batch for record in chunk.records if isinstance(record, Values)]
     if not batches:
         return None
-    slots, types, bits, status, time = (
-        np.concatenate([getattr(batch, column) for batch in batches])
-        for column in ("slots", "types", "bits", "status", "time")
-    )
-    types[status >= BAD] = DataType.UNKNOWN
-    number = to_floats(bits, types).copy()
+    whole = Batch.join(batches)  # its columns alone, which are not ours to change
+    slots, bits, status, time = whole.slots, whole.bits, whole.status, whole.time
+    types = whole.types * (status < BAD)
     if (singles := types == DataType.FLOAT32.value).all():
-        number = singles_as_meant(number)
-    elif singles.any():
+        number = singles_as_meant(bits.view(np.float64))
+    else:
+        number = to_floats(bits, types).copy()
         number[singles] = singles_as_meant(number[singles])
     has_number = (types > 0) & (types < DataType.STRING.value)
     texts: dict[int, str] = {}

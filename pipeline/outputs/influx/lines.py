@@ -8,7 +8,6 @@
 import math
 import re
 import zlib
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,6 +20,7 @@ from pipeline.outputs.database.samples import Samples, storable, value_text
 
 _FOUR_DIGITS = np.array([b"%04d" % number for number in range(10_000)]).view(np.uint32)
 _EXPONENTS = np.array([b"e%+03d" % -places for places in range(-MOST_PLACES, MOST_PLACES + 1)]).view(np.uint32)
+_TABLE_BYTES = 2**18  # such a table stays in the CPU's cache while its columns are written
 _GOOD = b",status=0i "
 _TAG_ESCAPES = str.maketrans({",": r"\,", "=": r"\=", " ": r"\ "})
 _TEXT_ESCAPES = str.maketrans({"\\": r"\\", '"': r"\"", "\n": "␊"})
@@ -68,26 +68,21 @@ class ValueLines:
             self._heads_by_length[length] = np.frombuffer(joined, f"V{length}")
             self._places[slots] = np.arange(len(slots))
 
-    def encode(self, samples: Samples) -> bytes:
+    def encode(self, samples: Samples) -> list[bytes | memoryview]:
+        """Each part has whole lines."""
         usual = samples.has_number & (samples.status == 0) & np.isfinite(samples.number) & (samples.time >= 0)
         usual[list(samples.texts)] = False
-        decimals = to_decimals(np.where(usual, samples.number, 0))
+        decimals = to_decimals(samples.number if usual.all() else np.where(usual, samples.number, 0))
         usual &= decimals.exact
-        parts = [self._line(samples, row) for row in np.flatnonzero(~usual).tolist()]
-        if len(parts) < len(samples):
-            rows = usual if parts else slice(None)
-            tails = _tails(Decimals(decimals.digits[rows], decimals.places[rows], usual[rows]), samples.time[rows])
-            parts += self._join(samples.slots[rows], tails)
-        return b"".join(parts)
-
-    def _join(self, slots: Slots, tails: NDArray[np.void]) -> list[Any]:
-        lengths, tables = self._lengths[slots], []
-        for length in np.flatnonzero(np.bincount(lengths)).tolist():
-            rows, heads = np.flatnonzero(lengths == length), self._heads_by_length[length]
-            table = np.empty(len(rows), [("head", heads.dtype), ("tail", tails.dtype)])
-            table["head"], table["tail"] = heads.take(self._places[slots[rows]]), tails.take(rows)
-            tables.append(table.view(np.uint8).data)
-        return tables
+        parts: list[bytes | memoryview] = [self._line(samples, row) for row in np.flatnonzero(~usual).tolist()]
+        lengths, tails = self._lengths.take(samples.slots), _Tails(decimals, samples.time)
+        for length, heads in self._heads_by_length.items():
+            alike, step = ((lengths == length) & usual).nonzero()[0], _TABLE_BYTES // (length + len(tails.blank))
+            for start in range(0, len(alike), step):
+                table = tails.table(rows := alike[start : start + step], length)
+                _whole(table[:, :length])[:] = heads.take(self._places.take(samples.slots.take(rows)))
+                parts.append(table.ravel().data)
+        return parts
 
     def _line(self, samples: Samples, row: int) -> bytes:
         fields, text = "", samples.texts.get(row)
@@ -102,24 +97,38 @@ class ValueLines:
         return head + f"{fields}status={samples.status[row]}i {samples.time[row]}\n".encode()
 
 
-def _tails(numbers: Decimals, times: Integers) -> NDArray[np.void]:
+class _Tails:
     """What follows the series in each line."""
-    sizes = np.abs(numbers.digits)
-    groups = (len(str(sizes.max())) + 3) // 4
-    exponent = b"e+00" if numbers.places.any() else b""
-    number = b"value=0" + b"0000" * groups + exponent
-    blank = number + _GOOD + b"0" * 19 + b"\n"
-    table = np.frombuffer(bytearray(blank) * len(times), np.uint8).reshape(len(times), -1)
-    table[numbers.digits < 0, len("value=")] = ord("-")
-    _write_digits(table[:, len("value=0") : len(number) - len(exponent)], sizes)
-    if exponent:
-        table[:, len(number) - 4 : len(number)].view(np.uint32)[:, 0] = _EXPONENTS[numbers.places + MOST_PLACES]
-    # The values of one reply share a time, so each run of them is worked out once.
-    starts = np.flatnonzero(np.diff(times, prepend=-1))
-    texts = np.empty((len(starts), 20), np.uint8)
-    _write_digits(texts, times[starts])
-    table[:, -20:-1].view("V19")[:, 0] = texts[:, 1:].view("V19")[:, 0].repeat(np.diff(starts, append=len(times)))
-    return table.view(f"V{len(blank)}")[:, 0]
+
+    def __init__(self, numbers: Decimals, times: Integers) -> None:
+        self._numbers = numbers
+        groups = (len(str(max(numbers.digits.max(), -numbers.digits.min()))) + 3) // 4
+        self._digits_end, self._has_exponent = len("value=0") + 4 * groups, bool(numbers.places.any())
+        self.blank = b"value=0" + b"0000" * groups + b"e+00" * self._has_exponent + _GOOD + b"0" * 19 + b"\n"
+        # The values of one reply share a time, so each run of them is worked out once.
+        self._starts = np.append(0, (times[1:] != times[:-1]).nonzero()[0] + 1)
+        self._times, self._time_texts = times, np.empty((len(self._starts), 20), np.uint8)
+        _write_digits(self._time_texts, np.maximum(times[self._starts], 0))
+
+    def table(self, rows: Slots, indent: int) -> NDArray[np.uint8]:
+        """The tails of some rows, each with room for a head before it."""
+        times, digits, end = self._times.take(rows), self._numbers.digits.take(rows), indent + self._digits_end
+        edges = np.concatenate([[0], (times[1:] != times[:-1]).nonzero()[0] + 1, [len(rows)]])
+        runs = self._starts.searchsorted(rows.take(edges[:-1]), "right") - 1
+        blanks = np.frombuffer(bytearray(bytes(indent) + self.blank) * len(runs), np.uint8).reshape(len(runs), -1)
+        blanks[:, -20:-1] = self._time_texts[runs, 1:]
+        table = blanks.repeat(edges[1:] - edges[:-1], axis=0)
+        table[(digits < 0).nonzero()[0], indent + len("value=")] = ord("-")
+        _write_digits(table[:, indent + len("value=0") : end], np.abs(digits))
+        if self._has_exponent:
+            places = self._numbers.places.take(rows)
+            table[:, end : end + 4].view(np.uint32)[:, 0] = _EXPONENTS.take(places + MOST_PLACES)
+        return table
+
+
+def _whole(table: NDArray[np.uint8]) -> NDArray[np.void]:
+    """Each row as one item, which is copied at once."""
+    return table.view(f"V{table.shape[1]}")[:, 0]
 
 
 def _write_digits(into: NDArray[np.uint8], numbers: Integers) -> None:

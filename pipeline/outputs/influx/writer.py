@@ -4,6 +4,9 @@ import json
 import re
 from contextlib import suppress
 
+import numpy as np
+
+from pipeline.formats.pieces import cut
 from pipeline.model.output import Chunk, Cursor, OutputError
 from pipeline.model.records import AlarmChanged
 from pipeline.outputs.database.samples import samples_of
@@ -58,17 +61,19 @@ class Writer:
         return None
 
     async def store(self, chunk: Chunk) -> None:
-        lines = await self._server.off_the_loop(lambda: self._encode(chunk))
-        await self._write_in_parts(lines, 0, len(lines), self._max_size)
+        for lines in await self._server.off_the_loop(lambda: self._encode(chunk)):
+            await self._write_in_parts(lines, 0, len(lines), self._max_size)
 
-    def _encode(self, chunk: Chunk) -> bytes:
+    def _encode(self, chunk: Chunk) -> list[bytes]:
+        """In bodies, since the kernel would have to clear the pages for one large text each time."""
         measurement, parts = self._settings.measurement, []
         if samples := samples_of(chunk):
             if self._lines is None or self._lines.names is not chunk.names:
                 self._lines = ValueLines(measurement, self._gateway, chunk.names)
-            parts.append(self._lines.encode(samples))
+            parts = self._lines.encode(samples)
         events = (record.event for record in chunk.records if isinstance(record, AlarmChanged))
-        return b"".join([*parts, *(event_line(measurement, self._gateway, event) for event in events)])
+        parts += [event_line(measurement, self._gateway, event) for event in events]
+        return [b"".join(parts[run]) for run in cut(np.fromiter(map(len, parts), np.intp), self._max_size)]
 
     async def _write_in_parts(self, lines: bytes, start: int, end: int, size: int) -> None:
         while start < end:

@@ -6,7 +6,7 @@ import math
 import os
 import re
 import socket
-from collections.abc import AsyncIterator, Coroutine, Sequence
+from collections.abc import AsyncIterator, Coroutine, Iterable, Sequence
 from contextlib import asynccontextmanager, suppress
 from typing import Any, TypeVar
 
@@ -52,10 +52,11 @@ class Connection:
     async def execute_many(self, query: QueryNoTemplate, parameters: Sequence[Sequence[object]]) -> None:
         await self._in_time(self._connection.cursor().executemany(query, parameters))
 
-    async def copy(self, query: QueryNoTemplate, data: bytes) -> None:
+    async def copy(self, query: QueryNoTemplate, parts: Iterable[bytes | memoryview]) -> None:
         async def copy() -> None:
             async with self._connection.cursor().copy(query) as stream:
-                await stream.write(memoryview(data))
+                for part in parts:
+                    await stream.write(memoryview(part))
 
         await self._in_time(copy())
 

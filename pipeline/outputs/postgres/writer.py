@@ -121,7 +121,9 @@ class Writer:
             shared, ids = min(len(names), len(self._names)), np.zeros(len(names), np.int32)
             ids[:shared] = np.where(names[:shared] == self._names[:shared], self._ids[:shared], 0)
             self._names, self._ids = names, ids
-        unknown = np.unique(samples.slots[self._ids[samples.slots] == 0])
+        if (known := self._ids.take(samples.slots)).all():
+            return
+        unknown = np.unique(samples.slots[known == 0])
         for start in range(0, len(unknown), _NAMES_AT_ONCE):
             slots = unknown[start : start + _NAMES_AT_ONCE]
             await self._connection.execute(_ADD_TAGS, self._gateway, some := _json(names[slots]))
@@ -129,13 +131,13 @@ class Writer:
 
     async def _add_samples(self, samples: Samples) -> None:
         """A plain COPY is much the quickest, and only a replay makes it fail."""
-        connection, data = self._connection, copy_data(samples, self._ids)
+        connection, ids = self._connection, self._ids
         try:
-            await connection.copy(_COPY.format(Identifier("ringway_samples")), data)
+            await connection.copy(_COPY.format(Identifier("ringway_samples")), copy_data(samples, ids))
         except errors.UniqueViolation:
             async with connection.transaction():
                 await connection.execute("CREATE TEMPORARY TABLE ringway_replay (LIKE ringway_samples) ON COMMIT DROP")
-                await connection.copy(_COPY.format(Identifier("ringway_replay")), data)
+                await connection.copy(_COPY.format(Identifier("ringway_replay")), copy_data(samples, ids))
                 await connection.execute("INSERT INTO ringway_samples TABLE ringway_replay ON CONFLICT DO NOTHING")
 
     async def _add_events(self, events: list[AlarmEvent]) -> None:

@@ -70,7 +70,7 @@ class Catalog:
         return np.array([self.id_of[each] for each in keys], np.int32)
 
     def aliases(self, ids: Ids) -> np.typing.NDArray[np.uint64]:
-        return ids.astype(np.uint64) * np.uint64(_EPOCHS) + np.uint64(self._first_alias)
+        return (ids * _EPOCHS + self._first_alias).astype(np.uint64)
 
     def id_of_alias(self, alias: int) -> int | None:
         found, rest = divmod(alias - self._first_alias, _EPOCHS)

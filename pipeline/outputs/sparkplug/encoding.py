@@ -48,32 +48,35 @@ class _Columns:
     def add_varints(self, numbers: Bits, rows: Mask | None = None) -> None:
         numbers = numbers if rows is None else numbers * rows
         least, most = int(numbers.min()), int(numbers.max())
-        if least == most:
-            self.add(protobuf.varint(most), rows)
-            return
-        while most > 0x7F:
-            low, numbers, least, most = numbers.astype(np.uint8), numbers >> np.uint64(7), least >> 7, most >> 7
+        while least != most and most > 0x7F:
+            low, least, most = numbers.astype(np.uint8), least >> 7, most >> 7
+            numbers = numbers if least == most else numbers >> np.uint64(7)
             more = None if least else numbers != 0
             self.add([low | 0x80 if more is None else low | more.view(np.uint8) << 7], rows)
             rows = rows if more is None else more
-        self.add([numbers], rows)
+        self.add(protobuf.varint(most) if least == most else [numbers], rows)
 
     def join(self) -> tuple[bytes, Slots]:
         count, width = self._count, len(self._bytes)
-        table = np.empty((count, width), np.uint8)
-        table[:] = [column if isinstance(column, int) else 0 for column in self._bytes]
+        self._bytes[1] = width - 2
+        blank = bytearray(column if isinstance(column, int) else 0 for column in self._bytes)
+        table = np.frombuffer(blank * count, np.uint8).reshape(count, width)
         for at, column in enumerate(self._bytes):
             if not isinstance(column, int):
                 table[:, at] = column
-        if not self._needed:
-            table[:, 1] = width - 2
-            return table.tobytes(), np.arange(0, (count + 1) * width, width)
-        needed, sizes = np.ones((count, width), np.bool_), np.full(count, width - len(self._needed), np.uint8)
-        for at, rows in self._needed.items():
-            needed[:, at] = rows
+        sizes = np.full(count, width - len(self._needed), np.uint8)
+        for rows in self._needed.values():
             sizes += rows
-        table[:, 1] = sizes - 2
-        return table[needed].tobytes(), np.concatenate([[0], np.cumsum(sizes, dtype=np.intp)])
+        if not len(short := np.flatnonzero(sizes != width)):
+            return table.tobytes(), np.arange(0, (count + 1) * width, width)
+        # Dropping bytes is slow, and often only the first metrics, whose aliases are small, have any to drop.
+        end = short[-1] + 1
+        needed, offsets = np.ones((end, width), np.bool_), np.zeros(count + 1, np.intp)
+        for at, rows in self._needed.items():
+            needed[:, at] = rows[:end]
+        table[:end, 1] = sizes[:end] - 2
+        np.cumsum(sizes, dtype=np.intp, out=offsets[1:])
+        return b"".join([table[:end][needed].data, table[end:].ravel().data]), offsets
 
 
 def metrics(
@@ -191,6 +194,6 @@ def control_metric(name: str, data_type: DataType, value: int, now: int) -> byte
     return counted(PayloadField.METRICS, body)
 
 
-def payload(now: int, encoded_metrics: bytes, seq: int | None) -> bytes:
+def payload(now: int, encoded_metrics: bytes | memoryview, seq: int | None) -> bytes:
     end = b"" if seq is None else whole(PayloadField.SEQ, seq)
     return b"".join((whole(PayloadField.TIMESTAMP, now), encoded_metrics, end))

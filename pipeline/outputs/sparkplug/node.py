@@ -62,6 +62,7 @@ class EdgeNode:
         self._seq = self._now = 0
         self._types = np.zeros(0, np.uint8)  # by id: as declared, or 0
         self._born_at = np.zeros(0, np.int64)  # by id: its time in its last birth
+        self._last_birth = 0  # the latest of those
         self._online = np.zeros(0, np.bool_)  # by device
         self._raised: set[int] = set()  # dead devices that have a birth only so that their history can be sent
         self._has_retired = False  # whether births hold metrics whose tags are gone, for the same reason
@@ -76,13 +77,13 @@ class EdgeNode:
     def changes(self, roster: Roster, rows: Rows, links: Iterable[int], now: int) -> list[Message]:
         """All that has happened since the last call. `links` are the devices whose connection has changed."""
         self._begin(now)
-        devices, bad = self._catalog.device_of[rows.ids], rows.status >= status.BAD
-        declared = self._types[rows.ids]
-        fits = self._online[devices] & (declared != 0) & (bad | (declared == rows.types))
-        messages = self._live(rows.where(fits))
+        ids, bad = rows.ids.astype(np.intp), rows.status >= status.BAD
+        devices, declared = self._catalog.device_of.take(ids), self._types.take(ids)
+        fits = self._online.take(devices) & (declared != 0) & (bad | (declared == rows.types))
+        messages = self._live(replace(rows, types=declared).where(fits))
         if roster is not self.roster:
             messages += self._follow(roster)
-        elif touched := {*links, *devices[bad | ~fits].tolist()}:
+        elif touched := {*links, *devices.take((bad | ~fits).nonzero()[0]).tolist()}:
             messages += self._settle(touched)
         if not fits.all():  # the host knows already that a dead device has no values
             worth_telling = self._online[devices] | np.isin(devices, devices[~fits & ~bad])
@@ -171,7 +172,7 @@ class EdgeNode:
         rows = replace(rows, types=self._types[rows.ids], time=np.maximum(rows.time, now))
         rows = rows.where(rows.types != 0)
         rows = rows.take(np.argsort(rows.time, kind="stable"))
-        self._born_at[rows.ids] = rows.time
+        self._born_at[rows.ids], self._last_birth = rows.time, int(rows.time.max(initial=self._last_birth))
         encoded = b""
         if device == NODE:
             encoded += encoding.control_metric(encoding.BD_SEQ, DataType.INT64, self._bd_seq, now)
@@ -203,11 +204,10 @@ class EdgeNode:
 
     def _live(self, rows: Rows) -> list[Message]:
         """A host may ignore a value that is dated before the birth. So its own time goes as history."""
-        rows = replace(rows, types=self._types[rows.ids])
-        born_at = self._born_at[rows.ids]
-        if not (early := rows.time < born_at).any():
+        if not len(rows) or rows.time.min() >= self._last_birth:
             return self._data(rows)
-        as_history = self._data(rows.take(early), historical=True)
+        born_at = self._born_at[rows.ids]
+        as_history = self._data(rows.take(rows.time < born_at), historical=True)
         return as_history + self._data(replace(rows, time=np.maximum(rows.time, born_at)))
 
     def _as_declared(self, rows: Rows) -> Rows:
@@ -229,12 +229,13 @@ class EdgeNode:
     def _data(self, rows: Rows, historical: bool = False) -> list[Message]:
         if not len(rows):
             return []
-        devices = self._catalog.device_of[rows.ids]
-        if (same := devices[1:] == devices[:-1]).all() and (rows.time[1:] >= rows.time[:-1]).all():
+        devices = self._catalog.device_of.take(rows.ids)
+        same, back = devices[1:] == devices[:-1], rows.time[1:] < rows.time[:-1]
+        if same.all() and not back.any():
             bounds = [0, len(rows)]
         else:  # a message's metrics must be in the order of time
             runs = np.flatnonzero(~same) + 1
-            if len(set(devices[runs].tolist()) - {devices[0]}) < len(runs) or (same & (np.diff(rows.time) < 0)).any():
+            if len(set(devices[runs].tolist()) - {devices[0]}) < len(runs) or (same & back).any():
                 order = np.lexsort((rows.time, devices))
                 rows, devices = rows.take(order), devices[order]
                 runs = np.flatnonzero(devices[1:] != devices[:-1]) + 1
@@ -246,7 +247,7 @@ class EdgeNode:
             data, offsets = self._encoded(self._lose(rows, huge, _TOO_LARGE), historical)
         room = min(self._settings.max_size, self._max_packet) - envelope
         return [
-            self._message(topic, data[start:end])
+            self._message(topic, memoryview(data)[start:end])
             for topic, (first, last) in zip(topics, pairwise(bounds), strict=True)
             for start, end in _pieces(offsets[first : last + 1], room)
         ]
@@ -259,7 +260,7 @@ class EdgeNode:
     def _names(self, ids: Ids) -> list[str]:
         return [self._catalog.keys[metric][1] for metric in ids.tolist()]
 
-    def _message(self, topic: str, encoded_metrics: bytes) -> Message:
+    def _message(self, topic: str, encoded_metrics: bytes | memoryview) -> Message:
         seq, self._seq = self._seq, (self._seq + 1) % 256
         return Message(topic, encoding.payload(self._now, encoded_metrics, seq), qos=0)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -33,9 +33,9 @@ class Rows:
     @classmethod
     def of(cls, batches: Sequence[Batch], id_of_slot: Ids) -> "Rows":
         """Those changes that are of metrics."""
-        parts = [(each.slots, each.types, each.bits, each.status, each.time) for each in batches]
-        slots, types, bits, codes, times = map(np.concatenate, zip(*parts, strict=True))
-        rows = cls(id_of_slot[slots], types, bits, codes, times // MILLISECOND)
+        whole = Batch.join(batches)
+        types, bits, codes = _own(whole.types), _own(whole.bits), _own(whole.status)
+        rows = cls(id_of_slot.take(whole.slots), types, bits, codes, whole.time // MILLISECOND)
         if any(batch.boxed for batch in batches):
             rows.boxed, start = np.full(len(rows), None, object), 0
             for batch in batches:
@@ -72,3 +72,8 @@ class Rows:
 
     def where(self, keep: Mask) -> "Rows":
         return self if keep.all() else self.take(keep)
+
+
+def _own(column: NDArray[Any]) -> NDArray[Any]:
+    """Rows may be kept for long, and a view would keep its whole frame."""
+    return column if column.base is None else column.copy()

@@ -28,7 +28,8 @@ def test_every_line_parses_to_the_very_float_and_time():
         slots = random.choice([0, 2, 3, 4], len(numbers))
         times = random.integers(-(10**17), 4 * 10**18, len(numbers)).repeat(3)[: len(numbers)]
         samples = Samples(slots, times, np.zeros(len(slots), np.uint32), numbers, np.ones(len(slots), bool), {})
-        lines = [line.split(" ") for line in ValueLines("m", "g", names).encode(samples).decode().splitlines()]
+        text = b"".join(ValueLines("m", "g", names).encode(samples)).decode()
+        lines = [line.split(" ") for line in text.splitlines()]
         parsed = [(head, float(fields[6:].removesuffix(",status=0i")), int(time)) for head, fields, time in lines]
         heads = [f"m,gateway=g,tag={name}" for name in names[slots]]
         assert sorted(parsed) == sorted(zip(heads, numbers.tolist(), times.tolist(), strict=True))
