@@ -103,8 +103,13 @@ class Producer(Ring):
     def unused(self) -> bool:
         return self._cursor == 0 and self._total == 0
 
-    def push(self, kind: int, device: int, parts: Sequence[bytes | memoryview], values: int = 0) -> bool:
-        """Append one frame made of byte strings, if it fits. A frame with no values may use the reserved room."""
+    def push(
+        self, kind: int, device: int, parts: Sequence[bytes | memoryview], values: int = 0, quietly: bool = False
+    ) -> bool:
+        """Append one frame made of byte strings, if it fits. A frame with no values may use the reserved room.
+
+        Whoever pushes `quietly` calls `announce` soon after.
+        """
         payload = sum(map(len, parts))
         size = layout.frame_size(payload)
         room = self._value_room if values else self.capacity
@@ -128,8 +133,12 @@ class Producer(Ring):
         self._total += values
         self._tail.store(self._cursor)
         self._tail_total.store(self._total)
-        wake(self._wake_consumer)
+        if not quietly:
+            wake(self._wake_consumer)
         return True
+
+    def announce(self) -> None:
+        wake(self._wake_consumer)
 
     def ask_for_room(self) -> None:
         self.wants_room.store(1)

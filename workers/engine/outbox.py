@@ -1,5 +1,6 @@
 """The worker's end of the value ring: values may be dropped and sent later, and control never is."""
 
+import asyncio
 from collections.abc import Hashable
 
 import numpy as np
@@ -21,6 +22,7 @@ class Outbox:
         # Control that even the reserved room could not take. No value may pass it.
         self._backlog: dict[Hashable, tuple[int, Control]] = {}
         self._starved: dict[Tracker, int] = {}  # to their devices, oldest first
+        self._unannounced = 0  # bytes
 
     def control(self, device: int, message: Control) -> None:
         if isinstance(message, LinkState):
@@ -90,4 +92,16 @@ class Outbox:
             return sent if sent < half else sent + self._push(device, batch.take(slice(half, None)))
         if size > most:
             kind, parts = encode_values(Batch.null(batch.slots, np.array(batch.types), status.BAD_OUT_OF_RANGE))
-        return count if self.ring.push(kind, device, parts, count) else 0
+        # The polls that end in one turn of the loop wake the publisher once, and it takes them as one batch.
+        quietly = self._unannounced + size < min(_LARGEST_FRAME, self.ring.capacity // 4)
+        if not self.ring.push(kind, device, parts, count, quietly):
+            return 0
+        if quietly and not self._unannounced:
+            asyncio.get_running_loop().call_soon(self._announce)
+        self._unannounced = self._unannounced + size if quietly else 0
+        return count
+
+    def _announce(self) -> None:
+        if self._unannounced:
+            self._unannounced = 0
+            self.ring.announce()

@@ -1,14 +1,21 @@
 import asyncio
+import os
 import time
+from contextlib import closing
 
+import numpy as np
 import pytest
 
-from pipeline.model.status import name_of
+from pipeline.model.status import BAD_NOT_READABLE, name_of
 from pipeline.ring.frames import ValuesLost
+from pipeline.ring.ring import Consumer, Producer, RingPair
 from pipeline.runtime.tasks import Backoff
+from tests.support.drivers import tag
 from tests.support.gateway import eventually
 from tests.support.memory_plant import OPERATOR, device, memory_plant
+from workers.engine.outbox import Outbox
 from workers.engine.schedule import next_due
+from workers.engine.tracker import Tracker
 
 LOST = "BadNoCommunication"
 
@@ -311,3 +318,42 @@ async def test_a_reload_refuses_the_waiting_writes_of_a_tag_that_it_takes_away()
         link.release.set()
         assert list(map(name_of, await mixed)) == ["BadNotWritable", "Good"]
         assert link.memory == {"a": 3}
+
+
+async def test_no_new_device_is_polled_while_others_are_still_being_planned():
+    async with memory_plant(old := device("old", {"a": {}})) as plant:
+        await more_cycles(plant)
+        asked_before, make_link = [], plant.link
+
+        def link(settings):
+            asked_before.append(sum(len(each.log) for name, each in plant.links.items() if name != "old"))
+            return make_link(settings)
+
+        plant.link = link
+        await plant.reload(old, *(device(f"d{at}", {"a": {}}) for at in range(20)))
+        await until_last(plant, "d19.a", 0)
+        assert asked_before == [0] * 20
+
+
+@pytest.mark.parametrize(("tags", "at_once"), [(10, 0), (1000, 10)])
+async def test_frames_of_one_turn_wake_the_publisher_once_unless_they_crowd_the_ring(tags, at_once):
+    def wake_ups():
+        try:
+            return os.eventfd_read(rings.wake_publisher)
+        except BlockingIOError:
+            return 0
+
+    with closing(RingPair.create(2**16, 4096)) as rings:
+        outbox, consumer = (
+            Outbox(Producer(rings.values, rings.wake_publisher)),
+            Consumer(rings.values, rings.wake_worker),
+        )
+        for _ in range(2):
+            for index in range(10):
+                tracker = Tracker(np.arange(tags), [tag("a", "int16")] * tags)
+                tracker.mark_unread(BAD_NOT_READABLE, 1)
+                outbox.flush(index, tracker)
+                assert len(consumer.pop(2**16)) == 1
+            assert wake_ups() == at_once
+            await asyncio.sleep(0)
+            assert wake_ups() == (not at_once)
