@@ -47,19 +47,19 @@ class Engine:
         await asyncio.gather(*[task for _, task in gone], return_exceptions=True)  # frees serial lines for others
         for device_task, _ in gone:
             device_task.set_trace(None)
-        for device in devices:
-            if device.index in self._devices:
-                if self._devices[device.index][0].device is device:
+        # New devices start together, so that their polls share wake-ups, and none crawls while others are planned.
+        planned = asyncio.Event()
+        try:
+            for device in devices:
+                if device.index not in self._devices:
+                    self._add(device, planned)
+                elif self._devices[device.index][0].device is not device:
+                    self._devices[device.index][0].follow(device)
+                else:
                     continue
-                self._devices[device.index][0].follow(device)
-            else:
-                link = load_driver(device.driver).link(device.settings)
-                counters = DeviceCounters(self._counters, device.index)
-                device_task = DeviceTask(device, link, self._outbox, counters, self._discovered)
-                if self._traces:
-                    device_task.set_trace(self._traces.by_device.get(device.name))
-                self._devices[device.index] = device_task, self._tasks.spawn(self._run(device_task))
-            await asyncio.sleep(0)  # planning a large plant must not look like a hang
+                await asyncio.sleep(0)  # planning a large plant must not look like a hang
+        finally:
+            planned.set()
 
     async def structure(self, device: int) -> list[dict[str, object]]:
         return self._devices[device][0].structure()
@@ -87,7 +87,16 @@ class Engine:
         self._devices.clear()
         await self._tasks.cancel()
 
-    async def _run(self, device_task: DeviceTask) -> None:
+    def _add(self, device: Device, planned: asyncio.Event) -> None:
+        link = load_driver(device.driver).link(device.settings)
+        counters = DeviceCounters(self._counters, device.index)
+        device_task = DeviceTask(device, link, self._outbox, counters, self._discovered)
+        if self._traces:
+            device_task.set_trace(self._traces.by_device.get(device.name))
+        self._devices[device.index] = device_task, self._tasks.spawn(self._run(device_task, planned))
+
+    async def _run(self, device_task: DeviceTask, planned: asyncio.Event) -> None:
+        await planned.wait()
         await self._heard.wait()
         await device_task.run()
 

@@ -38,9 +38,11 @@ class Losses:
 class Tracker:
     def __init__(self, slots: Slots, tags: Sequence[Tag]) -> None:
         specs = [tag.spec for tag in tags]
-        self._last = Batch.null(slots, np.array([spec.served_code for spec in specs], np.uint8), _UNREAD)
-        self._scaling = Scaling(specs) if any(spec.scaled for spec in specs) else None
-        self._invalid = InvalidValues(specs) if any(spec.invalid for spec in specs) else None
+        distinct = {id(spec): spec for spec in specs}  # like tags share theirs
+        codes = {key: spec.served_code for key, spec in distinct.items()}
+        self._last = Batch.null(slots, np.array([codes[id(spec)] for spec in specs], np.uint8), _UNREAD)
+        self._scaling = Scaling(specs) if any(spec.scaled for spec in distinct.values()) else None
+        self._invalid = InvalidValues(specs) if any(spec.invalid for spec in distinct.values()) else None
         deadbands = np.array([spec.deadband for spec in specs])
         self._deadband = deadbands if deadbands.any() else None
         self._lifted: dict[int, float] = {}  # the deadbands of rows that were written, until they change

@@ -43,6 +43,7 @@ class Layout(NamedTuple):
 
 
 def plan(tags: Sequence[Tag], settings: ModbusSettings) -> Layout:
+    tags = list(tags)  # packed tags are slow to index
     addresses = [parse(tag.address) for tag in tags]
     blocks: list[Block] = []
     fields: dict[int, Field] = {}
