@@ -67,6 +67,7 @@ class Memo:
         self._now: dict[bytes, Any] = {}
         self._outlines: dict[str, Outline] = {}
         self._specs: dict[str, TagSpec | None] = {}  # what the earlier checks found under each name
+        self._specs_now: dict[str, TagSpec | None] = {}
         self._changed: set[str] = set()
 
     @contextmanager
@@ -76,9 +77,10 @@ class Memo:
             with parsing_once(self._outlines) as outlines:
                 yield
             names = {name for value in self._now.values() if isinstance(value, Checked) for name in value.names}
-            self._earlier, self._outlines, self._specs = self._now, outlines, _specs_of(names, tags)
+            specs = self._specs_now | _specs_of(names - self._specs_now.keys(), tags)
+            self._earlier, self._outlines, self._specs = self._now, outlines, {name: specs[name] for name in names}
         finally:
-            self._now, self._changed = {}, set()
+            self._now, self._specs_now, self._changed = {}, {}, set()
 
     def key(self, *content: object) -> bytes:
         """Of parts that `repr` shows in full."""
@@ -97,7 +99,7 @@ class Memo:
 
     def compare(self, tags: Mapping[str, Tag]) -> None:
         """Once every tag has its name, and before `still_right`."""
-        now = _specs_of(self._specs, tags)
+        now = self._specs_now = _specs_of(self._specs, tags)
         self._changed = {name for name, spec in self._specs.items() if spec is not now[name] and spec != now[name]}
 
     def still_right(self, key: bytes) -> Checked | None:

@@ -15,7 +15,7 @@ import numpy as np
 from pipeline.config.plan import Plan
 from pipeline.model.device import DIAGNOSTIC_TAGS, MAX_DEVICE_INDEX, Device
 from pipeline.model.errors import UserError
-from pipeline.model.packed_tags import PackedTags, packed
+from pipeline.model.packed_tags import PackedTags, changed_rows, packed
 from pipeline.model.tag import Tag, TagSpec
 from pipeline.model.types import Slots
 
@@ -83,13 +83,14 @@ def _take(free: Iterator[int], size: int) -> Slots:
 
 
 def _keep_slots(tags: Sequence[Tag], old_tags: Sequence[Tag], old_slots: Sequence[int], free: Iterator[int]) -> Slots:
-    old = {tag.name: (tag, slot) for tag, slot in zip(old_tags, old_slots, strict=True)}
+    old_rows, rows = changed_rows(old_tags, tags)
+    old = {tag.name: (tag, slot) for tag, slot in zip(old_tags[old_rows], old_slots[old_rows], strict=True)}
     slots = []
-    for tag in tags:
+    for tag in tags[rows]:
         before, slot = old.get(tag.name, (None, 0))
         kept = before is not None and before.address == tag.address and _same_meaning(before.spec, tag.spec)
         slots.append(slot if kept else next(free))
-    return np.array(slots, np.intp)
+    return np.array([*old_slots[: old_rows.start], *slots, *old_slots[old_rows.stop :]], np.intp)
 
 
 @lru_cache(maxsize=1024)

@@ -3,6 +3,7 @@
 import time
 from dataclasses import dataclass, field
 from functools import cached_property
+from operator import attrgetter
 
 import numpy as np
 
@@ -16,7 +17,7 @@ def now() -> int:
 
 
 def with_history(specs: Objects) -> Mask:
-    return np.fromiter((spec.history for spec in specs), np.bool_, len(specs))
+    return np.fromiter(map(attrgetter("history"), specs), np.bool_, len(specs))
 
 
 @dataclass(eq=False)

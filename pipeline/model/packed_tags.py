@@ -3,9 +3,10 @@
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate, chain, pairwise
-from typing import overload
+from typing import Any, overload
 
 import numpy as np
+from numpy.typing import NDArray
 
 from pipeline.model.tag import Tag, TagSpec
 
@@ -47,7 +48,8 @@ class PackedTags(Sequence[Tag]):
     def __getitem__(self, row: slice) -> list[Tag]: ...
     def __getitem__(self, row: int | slice) -> Tag | list[Tag]:
         if isinstance(row, slice):
-            return [self[at] for at in range(len(self))[row]]
+            rows = range(len(self))[row]
+            return list(self) if len(rows) == len(self) and rows.step == 1 else [self[at] for at in rows]
         spec, text, at = self._specs[self._spec_of[row]], self._text, 3 * (row % len(self))
         name, address, description, end = self._cuts[at : at + 4]
         return Tag(text[name:address], text[address:description], spec, text[description:end])
@@ -58,6 +60,12 @@ class PackedTags(Sequence[Tag]):
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, PackedTags) and vars(self) == vars(other)
+
+    def columns(self, numbers: dict[TagSpec, int]) -> list[NDArray[Any]]:
+        """The characters, the three lengths of each tag, and its spec as `numbers` has it, which takes new ones."""
+        of_spec = np.array([numbers.setdefault(spec, len(numbers)) for spec in self._specs], np.uintc)
+        text = np.frombuffer(self._text.encode("utf-32-le", "surrogatepass"), np.uint32)
+        return [text, np.diff(np.frombuffer(self._cuts, np.uintc)), of_spec[np.frombuffer(self._spec_of, np.uintc)]]
 
     def __hash__(self) -> int:
         return hash(self._text)
@@ -75,6 +83,29 @@ def joined(parts: Iterable[Sequence[Tag]]) -> Sequence[Tag]:
     if any(isinstance(part, PackedTags) for part in parts):
         return PackedTags.join([packed(part) for part in parts])
     return list(chain.from_iterable(parts))
+
+
+def changed_rows(old: Sequence[Tag], new: Sequence[Tag]) -> tuple[slice, slice]:
+    """Of each list. Before and after these, both have the same tags. So an edit costs little in a long list."""
+    if not (isinstance(old, PackedTags) and isinstance(new, PackedTags)):
+        start, end = len(old) if old == new else 0, 0
+    else:
+        numbers: dict[TagSpec, int] = {}
+        sides = old.columns(numbers), new.columns(numbers)
+        start = _equal_rows(*sides)
+        end = min(_equal_rows(*([column[::-1] for column in side] for side in sides)), min(len(old), len(new)) - start)
+    return slice(start, len(old) - end), slice(start, len(new) - end)
+
+
+def _equal_rows(old: list[NDArray[Any]], new: list[NDArray[Any]]) -> int:
+    characters, lengths, specs = map(_equal_items, old, new)
+    whole_texts = int(np.searchsorted(np.cumsum(old[1][:lengths]), characters, "right"))
+    return min(whole_texts // 3, specs)
+
+
+def _equal_items(old: NDArray[Any], new: NDArray[Any]) -> int:
+    differs = old[: len(new)] != new[: len(old)]
+    return int(differs.argmax()) if differs.any() else len(differs)
 
 
 def names_of(tags: Sequence[Tag]) -> list[str]:

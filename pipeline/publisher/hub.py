@@ -16,7 +16,8 @@ from pipeline.auth.logins import Accounts
 from pipeline.config.plan import Plan
 from pipeline.model import status
 from pipeline.model.batch import Batch
-from pipeline.model.device import DIAGNOSTIC_TAGS
+from pipeline.model.device import DIAGNOSTIC_TAGS, Device
+from pipeline.model.packed_tags import changed_rows
 from pipeline.model.table import TagTable
 from pipeline.model.types import Slots
 from pipeline.publisher.budget import Budget
@@ -213,19 +214,31 @@ def _define_tags(previous: Plan, plan: Plan, table: TagTable) -> tuple[Slots, li
     table.retire(retired)
     defined: list[Slots] = []
     for device in devices:
-        if previous.devices.get(device.name) is not device:
+        if (was := previous.devices.get(device.name)) is device:
+            continue
+        if was and (was.index, was.settings) == (device.index, device.settings):
+            rows = _changed_rows(was, device)
+            table.define(device.slots[rows], f"{device.name}.", device.tags[rows], device.index)
+            defined.append(device.slots[rows])
+        else:
             table.define(device.slots, f"{device.name}.", device.tags, device.index)
             table.define(device.diagnostic_slots, f"{device.name}.", DIAGNOSTIC_TAGS)
             defined += device.slots, device.diagnostic_slots
-    if plan.calculated != previous.calculated:
+    if (plan.calculated, plan.calculated_slots) != (previous.calculated, previous.calculated_slots):
         table.define(calculated, "", plan.calculated)
         defined.append(calculated)
-    if plan.own_tags != previous.own_tags:
+    if (plan.own_tags, plan.own_slots) != (previous.own_tags, previous.own_slots):
         table.define(own, "", plan.own_tags)
         defined.append(own)
     for alias, name in plan.aliases.items():
         table.slot_of[alias] = table.slot_of[name]
     return retired, defined
+
+
+def _changed_rows(was: Device, device: Device) -> slice:
+    """All of them if others have moved, as after a reload that the publisher could not follow."""
+    old, new = changed_rows(was.tags, device.tags)
+    return new if np.array_equal(np.delete(was.slots, old), np.delete(device.slots, new)) else slice(None)
 
 
 @contextmanager

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pipeline.config.plan import Plan
 from pipeline.config.sources import Sources
 from pipeline.model.device import DIAGNOSTIC_TAGS
+from pipeline.model.packed_tags import changed_rows, names_of
 from pipeline.supervisor.reload import listed
 
 
@@ -56,12 +57,16 @@ def of_running_jobs(removed: set[str], in_use: Mapping[str, Iterable[str]]) -> l
 
 def _lost_tags(old: Plan, new: Plan) -> set[str]:
     """A tag whose name lives on as an alias is not lost."""
-    same = {
-        name for name, device in new.devices.items() if name in old.devices and old.devices[name].tags == device.tags
-    }
-    return _tag_names(old, old.devices.keys() - same) - _tag_names(new, new.devices.keys() - same) - new.aliases.keys()
+    doubtful = {tag.name for tag in (*old.calculated, *old.own_tags)}
+    others = {tag.name for tag in (*new.calculated, *new.own_tags)}
+    for name in old.devices.keys() | new.devices.keys():
+        was, now = (plan.devices[name].tags if name in plan.devices else () for plan in (old, new))
+        if was != now:
+            for names, tags, rows in zip((doubtful, others), (was, now), changed_rows(was, now), strict=True):
+                names.update(f"{name}.{tag.name}" for tag in tags[rows])
+    return doubtful - others - new.aliases.keys()
 
 
 def _tag_names(plan: Plan, devices: Iterable[str]) -> set[str]:
-    names = {f"{name}.{tag.name}" for name in devices for tag in plan.devices[name].tags}
+    names = {f"{name}.{tag}" for name in devices for tag in names_of(plan.devices[name].tags)}
     return names | {tag.name for tag in (*plan.calculated, *plan.own_tags)}

@@ -109,13 +109,19 @@ class Forwarder(Role):
         self.fault = ""  # why it could not start
         self._current = current
         self._rings = rings
+        self._told: Setup | None = None
 
     def _starting(self) -> None:
+        self._told = None
         self._send_rings(self._rings)
 
     async def _configure(self) -> None:
         settings = self._current().settings
-        await self.call("configure", Setup(settings.name, settings.state_dir, settings.spool, settings.all_outputs()))
+        setup = Setup(settings.name, settings.state_dir, settings.spool, settings.all_outputs())
+        if setup != self._told:  # a new tag list reaches it with the stream, and a reload need not wait for that
+            self._told = None
+            await self.call("configure", setup)
+            self._told = setup
         self.fault = ""
 
     def _failed_to_start(self, error: UserError) -> None:

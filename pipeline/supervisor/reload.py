@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 from pipeline.config.plan import Plan
+from pipeline.model.packed_tags import changed_rows
 from pipeline.model.settings import Settings
 
 S = TypeVar("S", bound=Settings)
@@ -47,7 +48,8 @@ def describe(old: Plan, new: Plan) -> list[str]:
         if before is not None and before is not device and before.index == device.index:
             if before.settings != device.settings:
                 lines.append(f"{name}: settings changed")
-            tags = ({tag.name: tag for tag in side.tags} for side in (before, device))
+            sides = zip((before.tags, device.tags), changed_rows(before.tags, device.tags), strict=True)
+            tags = ({tag.name: tag for tag in side[rows]} for side, rows in sides)
             lines += [f"{name}: {line}" for line in _compare("tag", *tags)]
     lines += _compare("alias", old.aliases, new.aliases)
     for key, value in new.settings:
@@ -69,7 +71,7 @@ def _compare(noun: str, old: Mapping[str, object], new: Mapping[str, object]) ->
     groups = {
         "added": [name for name in new if name not in old],
         "removed": [name for name in old if name not in new],
-        "changed": [name for name, value in new.items() if old.get(name, value) != value],
+        "changed": [name for name, value in new.items() if (was := old.get(name, value)) is not value and was != value],
     }
     for verb, names in groups.items():
         if names:

@@ -58,7 +58,7 @@ class Alarms(Surface):
         self.hub.stream.listed_alarms = self.listed
         saved = self._journal.load()
         self._compile(self.hub.plan, self.hub.table, saved)()
-        self._watch_cncs(_cnc_sources(self.hub.table), saved)
+        self._watch_cncs(_cnc_sources(self.hub.table, slice(None)), saved)
         for name in saved.keys() - self.conditions.keys():
             self._journal.note(name, None)
         for name in saved.keys() & self.conditions.keys():
@@ -71,7 +71,8 @@ class Alarms(Surface):
         differs = diff.plan.settings.alarms != diff.previous.settings.alarms
         differs = differs or self._bindings.differ_in(diff.draft)
         use = self._compile(diff.plan, diff.draft, {}) if differs else None
-        sources = _cnc_sources(diff.draft)
+        slots = [diff.draft.slot_of[source] for source in list(self._cnc) if source in diff.draft.slot_of]
+        sources = _cnc_sources(diff.draft, [*slots, *diff.touched.tolist()])
 
         def commit() -> None:
             if use:
@@ -291,5 +292,5 @@ def _stored(condition: Condition) -> State | None:
     return {"cnc": condition.tags[0] if condition.kind == "cnc" else None, "condition": condition.saved()}
 
 
-def _cnc_sources(tags: TagTable) -> set[str]:
-    return {name for name, spec in zip(tags.names, tags.specs, strict=True) if spec.form == ALARM_LIST}
+def _cnc_sources(tags: TagTable, slots: slice | list[int]) -> set[str]:
+    return {name for name, spec in zip(tags.names[slots], tags.specs[slots], strict=True) if spec.form == ALARM_LIST}
