@@ -167,10 +167,10 @@ class Hub:
         """Work out a reload, on a thread if need be. Nothing changes until the result is called on the event loop."""
         diff = _work_out(self.plan, plan, self.table.draft())
         commits = []
-        follow_in_stream = self.stream.prepare_reload(diff.draft, plan, diff.touched, diff.fresh)
         for surface in self.surfaces:
             with _failing_alone(surface):
                 commits.append((surface, surface.prepare_reload(diff)))
+        follow_in_stream = self.stream.prepare_reload(diff.draft, plan, diff.touched, diff.fresh)
 
         def commit() -> None:
             self.plan = plan

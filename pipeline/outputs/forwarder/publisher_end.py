@@ -35,7 +35,7 @@ class _Prepared(NamedTuple):
     names: Objects
     plan: Plan
     wanted: Mask
-    layout: bytes
+    layout: list[bytes]  # in pieces
     layout_bits: int
 
 
@@ -62,8 +62,8 @@ class Forwarding(Surface):
         self.settle()
 
     def prepare_reload(self, diff: ReloadDiff) -> Commit:
-        if diff.plan.settings.all_outputs() and not self._subscribed:
-            self._prepare(tag_list(diff.draft, diff.plan), diff.plan)
+        if diff.plan.settings.all_outputs():
+            self._prepare(tag_list(diff.draft, diff.plan), diff.plan, diff)
         return super().prepare_reload(diff)
 
     def settle(self) -> None:
@@ -92,7 +92,7 @@ class Forwarding(Surface):
         elif isinstance(record, TagsChanged):
             prepared = self._prepare(record.tags, self.hub.plan)
             self._layout_bits = prepared.layout_bits
-            self._send(Kind.LAYOUT, [prepared.layout])
+            self._send(Kind.LAYOUT, prepared.layout)
         elif isinstance(record, AlarmChanged):
             self._gather(record.event)
         else:
@@ -111,18 +111,28 @@ class Forwarding(Surface):
             self._alarms = []
             self._tell(events)
 
-    def _prepare(self, tags: TagList, plan: Plan) -> _Prepared:
-        """All the work that grows with the tags, so that a reload has it done on its thread."""
-        for prepared in list(self._prepared):
-            if prepared.names is tags.names and prepared.plan is plan:
-                return prepared
+    def _prepare(self, tags: TagList, plan: Plan, diff: ReloadDiff | None = None) -> _Prepared:
+        """All the work that grows with the tags, so that a reload has it done on its thread, for what it touches."""
+        if prepared := self._prepared_for(tags.names, plan):
+            return prepared
         from pipeline.outputs.spool.layouts import Layout, Selection, id_of
 
-        layout = Layout(tags, {name: Selection.of(each) for name, each in plan.settings.all_outputs().items()})
-        encoded = layout.encode()
-        prepared = _Prepared(tags.names, plan, layout.wanted, encoded, id_of(encoded) & LAYOUT_BITS)
+        def selections(plan: Plan) -> dict[str, Selection]:
+            return {name: Selection.of(each) for name, each in plan.settings.all_outputs().items()}
+
+        layout = Layout(tags, selections(plan))
+        if diff and (old := self._prepared_for(self.hub.table.names, diff.previous)):
+            pieces = layout.pieces(old.layout, diff.touched)
+            selects_alike = selections(diff.previous) == layout.selections and diff.previous.aliases == plan.aliases
+            wanted = layout.wanted_after(old.wanted, diff.touched) if selects_alike else layout.wanted
+        else:
+            pieces, wanted = layout.pieces(), layout.wanted
+        prepared = _Prepared(tags.names, plan, wanted, pieces, id_of(b"".join(pieces)) & LAYOUT_BITS)
         self._prepared.append(prepared)
         return prepared
+
+    def _prepared_for(self, names: Objects, plan: Plan) -> _Prepared | None:
+        return next((each for each in list(self._prepared) if each.names is names and each.plan is plan), None)
 
     def _open(self, opened: Opened, gap: Gap | None) -> None:
         self._opening, self._lost_since, self._lost = True, None, 0

@@ -1,12 +1,16 @@
-"""A layout is a tag list, and which of its tags each output takes. A backlog is read under the layout of its time."""
+"""A layout is a tag list, and which of its tags each output takes. A backlog is read under the layout of its time.
+
+It is encoded as a row of zlib streams, each with the columns of some slots. The last has what is not by slot. So a
+reload encodes only the pieces that it touches, and no one call keeps the interpreter from the publisher's loop.
+"""
 
 import hashlib
 import logging
 import zlib
-from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import fields
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import fields, replace
 from functools import cached_property, lru_cache
-from itertools import repeat
+from itertools import chain, repeat
 from operator import is_not
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,6 +22,7 @@ import numpy as np
 from pipeline.model.output import OutputSettings
 from pipeline.model.records import TagList
 from pipeline.model.selection import named, select
+from pipeline.model.table import grown
 from pipeline.model.tag import TagSpec
 from pipeline.model.types import DataType, Mask, Objects, Slots
 from pipeline.outputs.spool.entries import LayoutId
@@ -66,8 +71,22 @@ class Layout:
         """For each slot, that of the tag of the same name in another layout, or -1."""
         if other is self:
             return np.where(named(self.tags.names), np.arange(len(self.tags)), -1)
-        theirs = {name: slot for slot, name in enumerate(other.tags.names.tolist()) if name}
-        return np.fromiter(map(theirs.get, self.tags.names.tolist(), repeat(-1)), np.intp, len(self.tags))
+        mine, shared = self.tags.names, min(len(self.tags), len(other.tags))
+        stayed = np.flatnonzero((mine[:shared] == other.tags.names[:shared]) & named(mine[:shared]))
+        slots, left = np.full(len(mine), -1), np.delete(np.arange(len(other.tags)), stayed)
+        slots[stayed] = stayed
+        theirs = {name: slot for name, slot in zip(other.tags.names[left], left.tolist(), strict=True) if name}
+        moved = np.flatnonzero(slots < 0)
+        slots[moved] = np.fromiter(map(theirs.get, mine[moved].tolist(), repeat(-1)), np.intp, len(moved))
+        return slots
+
+    def wanted_after(self, before: Mask, touched: Slots) -> Mask:
+        """As `wanted`, if only those slots have other names or aliases than when it was `before`."""
+        names, inside = np.full(len(self.tags), "", object), np.zeros(len(self.tags), np.bool_)
+        names[touched], inside[touched] = self.tags.names[touched], True
+        aliases = {alias: slot for alias, slot in self.tags.aliases.items() if inside[slot]}
+        part = Layout(replace(self.tags, names=names, aliases=aliases), self.selections)
+        return np.where(inside, part.wanted, grown(before, len(inside)))
 
     def changed_from(self, old: "Layout", output: str) -> Slots:
         """The slots that are new, removed or described differently, as an output sees them."""
@@ -82,49 +101,51 @@ class Layout:
         return np.flatnonzero(differs)
 
     def encode(self) -> bytes:
-        """In pieces, since one long call would keep the interpreter from the publisher's loop."""
-        tags, packer = self.tags, msgpack.Packer(unicode_errors="replace")
-        pieces = [slice(start, start + _PIECE) for start in range(0, len(tags.names), _PIECE)]
-        distinct: dict[int, TagSpec] = {}  # by identity, since like tags share their spec and hashing one is slow
-        for piece in pieces:
-            specs = tags.specs[piece].tolist()
-            distinct.update(zip(map(id, specs), specs, strict=True))
+        return b"".join(self.pieces())
+
+    def pieces(self, before: Sequence[bytes] = (), touched: Slots | None = None) -> list[bytes]:
+        """`before` has those of a layout that differs from this one only in the `touched` slots, and in its end."""
+        tags, kept = self.tags, dict(enumerate(before[:-2]))
+        for number in () if touched is None else np.unique(touched // _PIECE).tolist():
+            kept.pop(number, None)
+        starts = range(0, len(tags), _PIECE)
+        pieces = [kept.get(number) or self._piece(start, start + _PIECE) for number, start in enumerate(starts)]
+        rest = {"types": tags.types.tobytes(), "aliases": dict(tags.aliases), "selections": dict(self.selections)}
+        return [*pieces, self._piece(0, 0, **rest)]
+
+    def _piece(self, start: int, end: int, **rest: object) -> bytes:
+        tags, specs = self.tags, self.tags.specs[start:end].tolist()
+        distinct = dict(zip(map(id, specs), specs, strict=True))  # like tags share their spec, and hashing one is slow
         numbers = {identity: number for number, identity in enumerate(distinct)}
-        by_slot: dict[str, Callable[[slice], list[object]]] = {
-            "names": lambda piece: tags.names[piece].tolist(),
-            "devices": lambda piece: tags.devices[piece].tolist(),
-            "spec_of": lambda piece: list(map(numbers.__getitem__, map(id, tags.specs[piece].tolist()))),
-        }
-        others = {
-            "types": tags.types.tobytes(),
+        columns = {
+            "names": tags.names[start:end].tolist(),
+            "devices": tags.devices[start:end].tolist(),
+            "spec_of": list(map(numbers.__getitem__, map(id, specs))),
             "specs": [{key: getattr(spec, key) for key in _SPEC_KEYS} for spec in distinct.values()],
-            "descriptions": dict(tags.descriptions),
-            "aliases": dict(tags.aliases),
-            "selections": dict(self.selections),
+            "descriptions": {slot: tags.descriptions[slot] for slot in range(start, end) if slot in tags.descriptions},
         }
-        parts = [packer.pack_map_header(len(by_slot) + len(others))]
-        for key, column in by_slot.items():
-            parts += packer.pack(key), packer.pack_array_header(len(tags.names))
-            for entries in map(column, pieces):
-                parts.append(packer.pack(entries)[len(packer.pack_array_header(len(entries))) :])
-        for key, whole in others.items():
-            parts += packer.pack(key), packer.pack(whole)
-        return zlib.compress(b"".join(parts), 1)
+        return zlib.compress(msgpack.packb(columns | rest, unicode_errors="replace"), 1)
 
     @classmethod
     def decode(cls, data: bytes) -> "Layout":
-        columns = msgpack.unpackb(zlib.decompress(data), use_list=False, strict_map_key=False)
-        specs = np.fromiter((_spec(**keys) for keys in columns["specs"]), object)
-        devices = {name: name for name in columns["devices"]}  # one text for all of a device's tags
+        pieces = [msgpack.unpackb(piece, use_list=False, strict_map_key=False) for piece in _inflated(data)]
+        if "selections" not in (last := pieces[-1]):
+            raise zlib.error("its end is missing")
+        descriptions: dict[int, str] = {}
+        specs, devices = [], list(chain.from_iterable(piece["devices"] for piece in pieces))
+        for piece in pieces:
+            distinct = np.fromiter((_spec(**keys) for keys in piece["specs"]), object)
+            specs.append(distinct[np.array(piece["spec_of"], np.intp)])
+            descriptions |= piece["descriptions"]
         tags = TagList(
-            np.array(columns["names"], object),
-            np.fromiter(map(devices.__getitem__, columns["devices"]), object),
-            np.frombuffer(columns["types"], np.uint8),
-            specs[np.array(columns["spec_of"], np.intp)],
-            columns["descriptions"],
-            columns["aliases"],
+            np.fromiter(chain.from_iterable(piece["names"] for piece in pieces), object),
+            np.fromiter(map({name: name for name in devices}.get, devices), object),  # one text for a device's tags
+            np.frombuffer(last["types"], np.uint8),
+            np.concatenate(specs),
+            descriptions,
+            last["aliases"],
         )
-        return cls(tags, {name: Selection(*each) for name, each in columns["selections"].items()})
+        return cls(tags, {name: Selection(*each) for name, each in last["selections"].items()})
 
     def _choose(self, output: str) -> tuple[Objects, Mask]:
         if output not in self._chosen:
@@ -132,6 +153,17 @@ class Layout:
             names = select(self.tags, patterns, exclude)
             self._chosen[output] = names, named(names)
         return self._chosen[output]
+
+
+def _inflated(data: bytes) -> Iterator[bytes]:
+    while True:
+        stream = zlib.decompressobj()
+        piece = stream.decompress(data)
+        if not stream.eof:
+            raise zlib.error("it is cut short")
+        yield piece
+        if not (data := stream.unused_data):
+            return
 
 
 @lru_cache(maxsize=4096)
