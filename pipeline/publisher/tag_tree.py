@@ -10,9 +10,18 @@ ROOT = ""
 _STEP = 2000
 
 
+def device_of(name: str, devices: Container[str]) -> str | None:
+    """The device that a name or a path lies under, or is. A device's own name may hold dots."""
+    dot = -1
+    while (dot := name.find(".", dot + 1)) >= 0:
+        if name[:dot] in devices:
+            return name[:dot]
+    return name if name in devices else None
+
+
 def folder_of(name: str, devices: Container[str]) -> str:
     """The path of a name's folder. What follows it, the label, is never empty."""
-    return name[:-1].rpartition("/" if "/" in name and name.partition(".")[0] not in devices else ".")[0]
+    return name[:-1].rpartition("/" if "/" in name and not device_of(name, devices) else ".")[0]
 
 
 def split_name(name: str, devices: Container[str]) -> tuple[str, str]:

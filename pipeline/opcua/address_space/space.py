@@ -22,7 +22,7 @@ from pipeline.opcua.address_space.units import engineering_units
 from pipeline.opcua.asyncua_adapter.store import NodeStore
 from pipeline.opcua.encoding.wire import TAG_NAMESPACE, Node, as_node
 from pipeline.publisher.hub import Hub
-from pipeline.publisher.tag_tree import ROOT, Tree, split_name
+from pipeline.publisher.tag_tree import ROOT, Tree, device_of, split_name
 from pipeline.runtime.turns import Steps
 
 OWN_NAMESPACE = 1
@@ -109,8 +109,8 @@ class Space:
 
     def device_folders(self, names: Iterable[str]) -> set[ua.NodeId]:
         """Of the devices under which these tags or alarms lie."""
-        devices = {name.partition(".")[0] for name in names} & self.hub.plan.devices.keys()
-        return set(map(self.folder_id, devices))
+        devices = {device_of(name, self.hub.plan.devices) for name in names}
+        return {self.folder_id(device) for device in devices if device}
 
     def split(self, name: str) -> tuple[str, str]:
         return split_name(name, self.hub.plan.devices)

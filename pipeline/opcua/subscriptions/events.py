@@ -24,7 +24,7 @@ MAX_CLAUSES = 512  # select clauses, and also operands in a where clause
 SERVER = ua.NodeId(ua.ObjectIds.Server)
 _BASE_EVENT = ua.NodeId(ua.ObjectIds.BaseEventType)
 CONDITION_ID = ""  # the browse path of this field is empty
-_NULL, _NODE_ID = variant_to_binary(ua.Variant()), bytes([ua.VariantType.NodeId.value])
+_NULL, _NODE_ID = bytes([ua.VariantType.Null.value]), bytes([ua.VariantType.NodeId.value])
 _SHORT = 64  # bytes
 _Codes, _Op = ua.StatusCodes, ua.FilterOperator
 
