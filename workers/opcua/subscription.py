@@ -24,7 +24,7 @@ from workers.opcua.sequence import Message, following
 from workers.opcua.session import Codes, Fault, Session, decoding
 
 _MOST_A_MESSAGE = 20_000  # values
-_SLACK = 2.0  # seconds by which a message may be overdue before its values count as having waited long
+_SLACK = 2.0  # seconds past one interval that a message may be overdue before its wait counts as long
 _FULL = (Codes.BadTooManyMonitoredItems, Codes.BadOutOfMemory)
 
 
@@ -120,7 +120,7 @@ class Subscription:
             sent = now
         if not more:
             self.emptied_at = sent
-        long = sent - began > self.quiet_for + max(self.group.period, _SLACK)
+        long = sent - began > self.quiet_for + self.group.period + _SLACK
         began_at, sent_at = (wall - int((now - moment) * 1e9) for moment in (began, sent))
         return Wait(began_at, sent_at, int(message.published * 1e9) if 0 < message.published < 9e9 else 0, long)
 

@@ -169,7 +169,7 @@ def test_history_marks_what_a_stalled_asyncua_server_could_not_date_or_queue(tmp
                 for name, count in zip(names, (2, 9, 2, 0), strict=True):
                     for value in range(1, count + 1):
                         put(name, value)
-                time.sleep(3.2)
+                time.sleep(3.5)
                 proxy.heal()
                 wait_until(lambda: all(history()[name][-1] in "29" for name in names[:3]))
                 assert {name: values[values.index("0") :] for name, values in history().items()} == {
