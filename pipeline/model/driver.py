@@ -92,12 +92,13 @@ class Scan(ABC):
 
     # Whether `reading` may be called in the middle of a pass, and is then right for the rows yielded so far.
     readable_early: ClassVar[bool] = False
+    readable_waiting: ClassVar[bool] = False  # the same while a request is under way, and not only at a yield
     # By row, why the device refuses tags, in words for the engineer. When that changes, set a new mapping.
     causes: Mapping[int, str] = {}
     replied_at = 0  # the `time_ns` of the reply whose rows are being yielded, if it did not come just now
     # Until this `time.monotonic`, a scan may make further requests before it yields. It can be lowered at any moment.
     run_until = 0.0
-    # The rows and the `time_ns` of each reply of such a run but the last. The engine takes them at the next yield.
+    # The rows and the `time_ns` of each reply of such a run but the last. The engine takes them away.
     earlier: Sequence[tuple[Rows | None, int]] = ()
 
     @abstractmethod
@@ -115,6 +116,9 @@ class Scan(ABC):
     @abstractmethod
     def describe(self) -> list[str]:
         """A line for each planned request. Works with no connection."""
+
+    def catch_up(self) -> None:  # noqa: B027
+        """Add to `earlier` what a run that is under way has read so far. The engine asks when a pass is held up."""
 
     def pieced_rows(self) -> Sequence[int]:
         """The strings that took several requests in the last pass. The engine makes sure that a new one is whole."""

@@ -101,8 +101,10 @@ class DeviceTask:
         self._wake()
 
     def tick(self) -> None:
-        """Once a second: answer the writes that expired in the queue, and lose the device if its driver is stuck."""
+        """Once a second: answer expired writes, serve what a long pass holds, and lose the device if it is stuck."""
         self.writer.refuse_expired()
+        if isinstance(self._reader, Poller):
+            self._reader.tick()
         connection = self._connection
         before, self._progress = self._progress, (self._steps, connection.number, connection.uses, connection.retries)
         stuck = self._watchdog and self._idle is None and not connection.settling and self._progress == before

@@ -39,6 +39,7 @@ class Group:
         self.made, self.lost, self.busy = 0, 0, 0.0
         self.scan.run_until = 0.0
         self.replies: list[tuple[Rows | None, int]] = []  # with their times, until the tracker has had them
+        self.replies_overdue = False
         self.read_apart: list[int] = []  # rows that were read outside the pass, which may hold older values
 
     def restart(self, now: float) -> None:
@@ -59,6 +60,7 @@ class Group:
         times[[*self.read_apart, *self.scan.pieced_rows()]] = 0
         self.tracker.update(self.scan.reading(), times, skip=np.flatnonzero(times == 0))
         self.replies.clear()
+        self.replies_overdue = False
 
     def take_apart(self, rows: list[int], reading: Reading, now: int) -> None:
         """Take a reading of some rows that is no part of a pass."""

@@ -1,5 +1,6 @@
 """Reads a device's scan groups at their rates, a request at a time, and probes it between slow polls."""
 
+import asyncio
 import math
 from collections.abc import Callable, Sized
 from time import monotonic, time_ns
@@ -13,7 +14,6 @@ from workers.engine.reporter import Reporter
 from workers.engine.schedule import EARLY
 
 _HELD_AT_MOST = 1_000_000_000  # nanoseconds that a value waits for the rest of its pass, to share a frame with it
-_NOT_EARLY = 2**63
 _LONGEST_RUN = 0.05  # seconds in which a scan makes requests and tells of none
 _BETWEEN_DOUBTS = 1.0  # seconds between the probes that closed connections cause
 _REQUESTS_A_LOSS = 10  # of a pass, for each further reply that two passes may lose
@@ -25,6 +25,7 @@ class Poller:
         self._connection, self._reporter, self._writes, self._come_up = connection, reporter, writes, come_up
         self._groups: list[Group] = []  # fastest first
         self._unproven: set[Group] = set()  # not yet read since the device was lost
+        self._asking: Group | None = None  # its pass is not at a yield
         self._heard_at = 0.0
         self._next_overload_line = 0.0
 
@@ -50,6 +51,32 @@ class Poller:
         """Values are read afresh, so that none is older than the request."""
         for group in self._groups:
             group.restart(monotonic())
+
+    def tick(self) -> None:
+        """Once a second. What a long pass has read is served by a timer, since the pass may be waiting for anything."""
+        for group in self._groups:
+            if group.requests is not None and group.scan.readable_early and self._reporter.token:
+                self._catch_up(group)
+                if group.replies:
+                    left = min(group.replies[0][1] + _HELD_AT_MOST - time_ns(), _HELD_AT_MOST)
+                    asyncio.get_running_loop().call_later(max(left, 0) / 1e9, self._serve_early, group, group.requests)
+
+    def _serve_early(self, group: Group, requests: object) -> None:
+        if group.requests is not requests:
+            return
+        if group is self._asking and not group.scan.readable_waiting:
+            group.replies_overdue = True
+        else:
+            self._serve(group)
+
+    def _serve(self, group: Group) -> None:
+        self._catch_up(group)
+        group.take_replies()
+        self._reporter.flush(group)
+
+    def _catch_up(self, group: Group) -> None:
+        group.scan.catch_up()
+        self._take_earlier(group)
 
     async def work(self) -> float:
         """Do the next thing that is due. Returns how long there is nothing to do."""
@@ -77,33 +104,30 @@ class Poller:
         if group.requests is None:
             group.requests, group.started = group.scan.requests(), now
         connection, writes, requests, replies = self._connection, self._writes, group.requests, group.replies
-        scan, made, serve_at = group.scan, 0, _NOT_EARLY
-        lost = connection.lost_replies
-        if scan.readable_early and self._reporter.token:
-            serve_at = (replies[0][1] if replies else time_ns()) + _HELD_AT_MOST
+        scan, made, lost = group.scan, 0, connection.lost_replies
         try:
+            self._asking = group
             self._allow_run(group, now)
             async for rows in requests:
-                earlier, scan.earlier = scan.earlier, ()
-                made += 1 + len(earlier)
-                connection.uses += 1 + len(earlier)
+                made += 1
+                connection.uses += 1
                 if group.requests is not requests:
                     return
-                replies += earlier
+                if scan.earlier:
+                    self._take_earlier(group)
                 if lost != connection.lost_replies:
                     self._count_losses(group, connection.lost_replies - lost, group.made + made)
                     lost = connection.lost_replies
                 if rows is not None:
-                    replies.append((rows, time := scan.replied_at or time_ns()))
-                    if time > serve_at:
-                        serve_at = time + _HELD_AT_MOST
-                        group.take_replies()
-                        self._reporter.flush(group)
+                    replies.append((rows, scan.replied_at or time_ns()))
+                if group.replies_overdue:
+                    self._serve(group)
                 group.served_at = monotonic()
                 if writes or schedule.choose(self._groups, group.served_at) is not group:
                     return
                 self._allow_run(group, group.served_at)
         finally:
+            self._asking = None
             self._reporter.counters.count("requests", made)
             ended = monotonic()
             group.made += made
@@ -123,6 +147,13 @@ class Poller:
         group.take_pass(reading, time_ns())
         self._reporter.flush(group)
         self._finish(group)
+
+    def _take_earlier(self, group: Group) -> None:
+        earlier, group.scan.earlier = group.scan.earlier, ()
+        group.replies += earlier
+        group.made += len(earlier)
+        self._connection.uses += len(earlier)
+        self._reporter.counters.count("requests", len(earlier))
 
     def _allow_run(self, group: Group, now: float) -> None:
         until = 0.0 if self._writes else now + _LONGEST_RUN

@@ -117,7 +117,7 @@ class _Order:
 
 
 class ModbusScan(Scan):
-    readable_early = True
+    readable_early = readable_waiting = True
 
     def __init__(self, tags: Sequence[Tag], reader: Reader) -> None:
         self._tags, self._reader, self._settings = tags, reader, reader.settings
@@ -128,12 +128,14 @@ class ModbusScan(Scan):
         pieced = {block.spans[0].row for block in layout.blocks if block.goes_on}
         self._pieced = sorted(row for row in pieced if tags[row].spec.type is DataType.STRING)
         self._order: _Order | None = None  # forgotten when a part or its refusal changes
+        # The run under way, with the place in the order and in the run of the first reply that is not in the image.
+        self._running: tuple[_Order, int, Run, int] | None = None
         self._statuses_stale = False
         self._serving = False  # a pass has ended, so clients may hold Good values
         reader.plans[self] = None
 
     async def requests(self) -> AsyncIterator[Rows | None]:
-        self.earlier = ()
+        self.earlier, self._running = (), None
         for reads in self._in_order().incomplete:
             if part := self._due(reads):
                 await self._retry(reads, part)
@@ -144,13 +146,14 @@ class ModbusScan(Scan):
         at, last, alone = 0, len(parts) - 1, ask is reader.window.alone
         while at <= last:
             part, run = parts[at], Run(order.script, at, self) if alone and at < last and self.run_until else None
+            self._running = (order, at, run, 0) if run else None
             try:
                 reply = await (reader.ask(part.request, run=run) if run else ask(part.request))
             except (NoReply, Closed) as error:
                 reply = await reader.recover(error, run.request if run else part.request)
-            if run and run.replies:
-                self._take_run(order, at, run)
-                at += len(run.replies)
+            if run:
+                self.catch_up()
+                at, self._running = at + len(run.replies), None
             reads, part = order.owners[at], parts[at]
             if reply == ExcCodes.DEVICE_BUSY and part.refusal is None:
                 reply = await reader.outwait(part.request)
@@ -165,6 +168,22 @@ class ModbusScan(Scan):
             yield part.rows
             at += 1
         self._serving = True
+
+    def catch_up(self) -> None:
+        if self._running is None:
+            return
+        order, first, run, taken = self._running
+        if not (replies := run.replies[taken:]):
+            return
+        end = first + len(replies)
+        self._running = order, end, run, len(run.replies)
+        plain = min(max(first, order.plain_from), end)
+        for at in range(first, plain):
+            self._take(order.parts[at], replies[at - first])
+        if plain < end:
+            start, data = order.parts[plain].target.start, b"".join(replies[plain - first :])
+            self._data[start : start + len(data)] = data
+        self.earlier = [*self.earlier, *zip(order.rows[first:end], run.times[taken:], strict=True)]
 
     def pieced_rows(self) -> Sequence[int]:
         return self._pieced
@@ -192,16 +211,6 @@ class ModbusScan(Scan):
         """A pass keeps the one that it began with."""
         self._order = self._order or _Order(self._blocks)
         return self._order
-
-    def _take_run(self, order: _Order, first: int, run: Run) -> None:
-        replies, end = run.replies, first + len(run.replies)
-        plain = min(max(first, order.plain_from), end)
-        for at in range(first, plain):
-            self._take(order.parts[at], replies[at - first])
-        if plain < end:
-            start, data = order.parts[plain].target.start, b"".join(replies[plain - first :])
-            self._data[start : start + len(data)] = data
-        self.earlier = list(zip(order.rows[first:end], run.times, strict=True))
 
     def _take(self, part: Part, reply: Reply) -> None:
         refusal = reply if isinstance(reply, int) else None

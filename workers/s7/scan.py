@@ -21,7 +21,7 @@ class S7Scan(Scan):
     packet of them again. When one answers the program has changed, and the plan starts afresh.
     """
 
-    readable_early = True
+    readable_early = readable_waiting = True
 
     def __init__(self, session: Session, tags: Sequence[Tag]) -> None:
         self._session, self._tags = session, tags

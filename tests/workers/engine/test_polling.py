@@ -33,7 +33,9 @@ async def test_each_value_has_the_time_of_its_own_reply():
         assert link.read_at["a"] <= a < link.read_at["b"] <= b < link.read_at["c"] <= c
 
 
-async def test_a_long_pass_is_served_as_it_goes_and_what_it_has_not_read_is_not(monkeypatch):
+@pytest.mark.parametrize("readable_waiting", [True, False])
+async def test_a_long_pass_is_served_as_it_goes_and_what_it_has_not_read_is_not(monkeypatch, readable_waiting):
+    monkeypatch.setattr(Scan, "readable_waiting", readable_waiting)
     monkeypatch.setattr("workers.engine.poller._HELD_AT_MOST", 100_000_000)
     async with moody_plant(device("d", {name: {} for name in "abcd"}), delay=0.11) as (plant, link):
         await until(plant, "d.d", 0)
@@ -42,9 +44,17 @@ async def test_a_long_pass_is_served_as_it_goes_and_what_it_has_not_read_is_not(
         link.held = ("read", "a")
         await eventually(lambda: link.log[-1] == ("read", "a"))
         link.memory |= dict.fromkeys("abcd", 1)
-        link.held = ("read", "d")
+        link.held = ("read", "b")
         link.release.set()
         link.release.clear()
+        await eventually(lambda: link.log[-1] == ("read", "b"))
+        plant.engine.tick()
+        if not readable_waiting:
+            await asyncio.sleep(0.3)
+            assert plant.seen["d.a"] == [0]
+            link.held = ("read", "d")
+            link.release.set()
+            link.release.clear()
         await until(plant, "d.a", 1)
         assert plant.seen["d.d"] == [0]
 

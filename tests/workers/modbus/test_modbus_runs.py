@@ -160,6 +160,24 @@ async def test_a_run_makes_way(device, endless_runs, rival):
     assert addresses[: addresses.index(1900)].count(5000) > 3
 
 
+@pytest.mark.parametrize("timeout", [60.0, 1.0], ids=["within its timeout", "between its attempts"])
+async def test_what_was_read_is_served_while_the_next_read_gets_no_reply(device, endless_runs, monkeypatch, timeout):
+    def change_and_fall_silent():
+        device.hr[:2000:100] += 100
+        at_address(device, 700, lambda: setattr(device, "silent", True))
+
+    monkeypatch.setattr("workers.engine.poller._HELD_AT_MOST", 50_000_000 if timeout > 1 else 1_500_000_000)
+    async with plant_of(device, SPREAD, timeout=timeout, attempts=10) as plant:
+        await eventually(lambda: plant.figure("cycles") > 1)
+        at_address(device, 0, change_and_fall_silent)
+        await eventually(lambda: plant.engine.tick() or plant.seen["u1.hr600"] == [7, 107])
+        assert [plant.seen[f"u1.hr{at}"] for at in (0, 700, 1900)] == [[1, 101], [8], [20]]
+        if timeout == 1:
+            device.silent = False
+            await eventually(lambda: plant.seen["u1.hr1900"] == [20, 120])
+            assert [plant.seen[f"u1.{each.name}"] for each in SPREAD] == [[at, at + 100] for at in NUMBERS]
+
+
 async def test_every_request_of_a_run_is_counted(device):
     async with plant_of(device, SPREAD, poll=3600) as plant:
         await eventually(lambda: plant.figure("cycles"))
