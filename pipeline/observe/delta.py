@@ -6,25 +6,34 @@ An edit is `[path, value]` to set and `[path]` to delete. A path lists keys and 
 from typing import Any, TypeAlias
 
 Edit: TypeAlias = list[Any]
+_MISSING, _HOLDERS = object(), (dict, list)
 
 
-def diff(old: Any, new: Any, path: tuple[str | int, ...] = ()) -> list[Edit]:
-    if isinstance(old, dict) and isinstance(new, dict):
-        edits: list[Edit] = [[[*path, key]] for key in old if key not in new]
-        for key, value in new.items():
-            if key not in old:
-                edits.append([[*path, key], value])
-            elif value is not old[key] and not _same_leaf(old[key], value):
-                edits += diff(old[key], value, (*path, key))
-        return edits
-    if isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
-        changed = [at for at, value in enumerate(new) if value is not old[at]]
-        return [edit for at in changed for edit in diff(old[at], new[at], (*path, at))]
-    return [] if _same_leaf(old, new) else [[list(path), new]]
+def diff(old: Any, new: Any) -> list[Edit]:
+    edits: list[Edit] = []
+    _compare([old], [new], (), edits)
+    return edits
 
 
-def _same_leaf(old: Any, new: Any) -> bool:
-    return type(old) is type(new) and type(new) not in (dict, list) and bool(old == new)
+def _compare(old: Any, new: Any, path: tuple[str | int, ...], edits: list[Edit]) -> None:
+    """Two dictionaries, or two lists of one length. A leaf takes no call. The path's first step is left out."""
+    if isinstance(new, dict):
+        if old.keys() != new.keys():
+            edits += [[[*path[1:], key]] for key in old if key not in new]
+            old = dict.fromkeys(new, _MISSING) | old
+        items: Any = new.items()
+    else:
+        items = enumerate(new)
+    for key, value in items:
+        if value is (was := old[key]):
+            continue
+        if isinstance(value, _HOLDERS):
+            if isinstance(was, dict) if isinstance(value, dict) else isinstance(was, list) and len(was) == len(value):
+                _compare(was, value, (*path, key), edits)
+                continue
+        elif value == was and type(value) is type(was):
+            continue
+        edits.append([[*path, key][1:], value])
 
 
 def patch(document: Any, edits: list[Edit]) -> Any:

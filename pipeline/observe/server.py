@@ -26,6 +26,7 @@ MAX_CONNECTIONS = 256
 Methods = Mapping[str, Callable[..., Awaitable[Any]]]
 Open = Callable[[int], AbstractContextManager[Methods]]  # gives a connection its methods, from the caller's user id
 
+_to_json = json.JSONEncoder(separators=(",", ":")).encode
 checked = validate_call(config={"strict": True})  # for methods, since their arguments come from outside
 
 
@@ -82,7 +83,7 @@ class _Encoder:
         result = reply.get("result")
         if result is not None and result is self._edits:
             return self._line
-        line = json.dumps(reply, separators=(",", ":")).encode() + b"\n"
+        line = _to_json(reply).encode() + b"\n"
         if isinstance(result, list):
             self._edits, self._line = result, line
         return line

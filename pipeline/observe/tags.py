@@ -51,6 +51,8 @@ class TagQueries(Surface):
     def state(self) -> dict[str, Any]:
         """The supervisor joins `bad_by_device` to its devices."""
         causes, slots = self.hub.causes, self.hub.causes.bad_slots()
+        if not len(slots):
+            return {"bad_tags": 0, "bad_by_device": {}}
         found = causes.by_device(slots)
         # Those that answer go first, since a lost device has its last error to speak for it.
         explained = sorted(found, key=lambda name: bool(why_lost(self.hub.table, self.hub.plan.devices[name])))

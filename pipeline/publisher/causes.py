@@ -37,6 +37,7 @@ _OF_EXPRESSIONS = {
     status.BAD_TYPE_MISMATCH: "its expression does not suit the types of its inputs, or its own `type`",
     status.BAD_OUT_OF_RANGE: "its expression has no result that fits its type, as after a division by zero",
 }
+_NO_SLOTS = np.zeros(0, np.intp)
 
 
 class Causes:
@@ -67,6 +68,8 @@ class Causes:
         """The tags that should have a value and have none. Not those that are only written, or out of service."""
         table = self._table
         bad = (table.status >= status.BAD) & table.defined
+        if not np.count_nonzero(bad):
+            return _NO_SLOTS
         if self._devices:
             bad[np.concatenate([device.diagnostic_slots for device in self._devices.values()])] = False
         if not all(device.enabled for device in self._devices.values()):

@@ -22,6 +22,7 @@ from pipeline.runtime.tasks import Tasks
 from pipeline.supervisor import snapshot
 from pipeline.supervisor.child import Role
 from pipeline.supervisor.config_keeper import ConfigKeeper
+from pipeline.supervisor.members import Forwarder
 from pipeline.supervisor.supervisor import Supervisor
 
 SATURATED = 0.5  # of a ring
@@ -88,7 +89,7 @@ class StateApi:
         return await self._state("state")
 
     async def devices(self) -> list[dict[str, Any]]:
-        return _with_bad_tags(snapshot.devices(self._supervisor), await self._detail("state"))
+        return snapshot.devices(self._supervisor, _bad_by_device(await self._detail("state")))
 
     async def stations(self) -> list[str]:
         jobs = self._supervisor.plan.settings.jobs
@@ -161,9 +162,12 @@ class StateApi:
         return Source(partial(self._detail, *query), interval)
 
     async def _state(self, *query: Any) -> dict[str, Any]:
-        detail, outputs = await asyncio.gather(self._detail(*query), self._outputs())
-        state = detail | outputs | snapshot.totals(self._supervisor)
-        state["devices"] = _with_bad_tags(state["devices"], state)
+        if forwarder := self._supervisor.forwarder:
+            detail, outputs = await asyncio.gather(self._detail(*query), self._outputs(forwarder))
+        else:
+            detail, outputs = await self._detail(*query), {"outputs": []}
+        totals = snapshot.totals(self._supervisor, _bad_by_device(detail))
+        state = detail | outputs | totals
         _join_implied_outputs(state)
         if not state["paused"]:
             self.stores_down = stores_down(state)
@@ -175,14 +179,12 @@ class StateApi:
             "log": self._log.recent(),
         }
 
-    async def _outputs(self) -> dict[str, Any]:
+    async def _outputs(self, forwarder: Forwarder) -> dict[str, Any]:
         """While the forwarder does not answer, each output has its name and an error, and no figures."""
-        forwarder, outputs = self._supervisor.forwarder, self._supervisor.plan.settings.all_outputs()
-        if forwarder is None:
-            return {"outputs": []}
         try:
             return {"outputs": []} | dict(await _ask(forwarder, _BRIEFLY, "state"))
         except UserError as error:
+            outputs = self._supervisor.plan.settings.all_outputs()
             away = {"removed": False, "connected": False, "error": forwarder.fault or str(error)}
             return {"outputs": [{"name": name, "type": each.kind, **away} for name, each in outputs.items()]}
 
@@ -199,11 +201,9 @@ class StateApi:
         return any(worker.ring.fill() > SATURATED for worker in self._supervisor.workers.values())
 
 
-def _with_bad_tags(devices: list[dict[str, Any]], detail: dict[str, Any]) -> list[dict[str, Any]]:
-    """Takes the publisher's counts out of its detail. Without that they are unknown, which is not 0."""
-    found, otherwise = detail.pop("bad_by_device", {}), (None if detail["paused"] else 0, "")
-    keys = "bad", "bad_cause"
-    return [device | dict(zip(keys, found.get(device["name"], otherwise), strict=True)) for device in devices]
+def _bad_by_device(detail: dict[str, Any]) -> Any:
+    """Takes the publisher's counts out of its detail."""
+    return detail.pop("bad_by_device", None if detail["paused"] else {})
 
 
 def _join_implied_outputs(state: dict[str, Any]) -> None:

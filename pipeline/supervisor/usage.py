@@ -1,10 +1,10 @@
 """How much CPU and memory a process uses. The CPU is known already when someone first looks."""
 
 import mmap
+import os
 import time
 from collections import deque
 from contextlib import suppress
-from pathlib import Path
 
 
 def cpu_seconds(pid: int) -> float:
@@ -13,7 +13,11 @@ def cpu_seconds(pid: int) -> float:
 
 
 def resident_bytes(pid: int) -> int:
-    return int(Path(f"/proc/{pid}/statm").read_bytes().split()[1]) * mmap.PAGESIZE
+    file = os.open(f"/proc/{pid}/statm", os.O_RDONLY)  # a file object would take three times as long
+    try:
+        return int(os.read(file, 200).split()[1]) * mmap.PAGESIZE
+    finally:
+        os.close(file)
 
 
 class CpuMeter:
