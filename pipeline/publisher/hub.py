@@ -4,7 +4,7 @@
 """
 
 import logging
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -106,7 +106,7 @@ class Hub:
         # What the supervisor may ask of the publisher, by name.
         self.queries: dict[str, Callable[..., Awaitable[Any]]] = {}
         self.ask_supervisor: Callable[..., Awaitable[Any]] = _alone  # the same, the other way
-        self._waiting: list[Batch] = []
+        self._waiting: list[tuple[Batch, ...]] = []
         _define_tags(Plan(plan.path, plan.settings), plan, self.table)
         self._follow_plan()
 
@@ -121,41 +121,48 @@ class Hub:
     def state(self) -> dict[str, Any]:
         return {key: value for surface in self.surfaces for key, value in surface.state().items()}
 
-    def emit(self, batch: Batch) -> None:
-        """Make values current and tell every sink. What a sink emits follows the batch that caused it."""
-        self._waiting.append(batch)
+    def emit(self, *batches: Batch) -> None:
+        """Make values current and tell every sink. What a sink emits follows the batch that caused it.
+
+        Several batches must share no slot. They are joined only for logic, which has much to do for each batch.
+        """
+        self._waiting.append(batches)
         if len(self._waiting) > 1:
             return
         try:
             for waiting in self._waiting:
-                self._pass_on(waiting)
+                for parts in [waiting] if self.calculate or self.detect_alarms else zip(waiting, strict=True):
+                    self._pass_on(parts)
         finally:
             self._waiting.clear()
 
     def emit_derived(self, batch: Batch) -> None:
         """For changes that the calculator has put in the table with no batch to cause them."""
         self.stream.record(self.stream.select_derived(batch))
-        self._show(batch)
+        self._show(batch, [batch])
 
-    def _pass_on(self, batch: Batch) -> None:
+    def _pass_on(self, parts: Sequence[Batch]) -> None:
         """The stages: the table, calculated tags, the record stream, alarms, and the live consumers.
 
         Links are among the watches. They write after all stages, so they never see half of a change.
         """
+        batch = Batch.join(parts)
         news = self.stream.select(batch)
-        self.table.apply(batch)
+        for part in parts:  # whose slots are often consecutive, as those of the whole are not
+            self.table.apply(part)
         derived = _deliver(self.calculate, batch) if self.calculate else None
         if news or derived:  # before the alarms that they cause
             self.stream.record(news, derived and self.stream.select_derived(derived))
-        self._show(batch)
+        self._show(batch, parts)
         if derived:
-            self._show(derived)
+            self._show(derived, [derived])
 
-    def _show(self, batch: Batch) -> None:
+    def _show(self, batch: Batch, parts: Sequence[Batch]) -> None:
         if self.detect_alarms:
             _deliver(self.detect_alarms, batch)
         for sink in (*self.sinks, self.watches.notify):
-            _deliver(sink, batch)
+            for part in parts:
+                _deliver(sink, part)
 
     def invalidate(self, slots: Slots, code: int, when: int | None = None) -> None:
         """Make tags null with a Bad status."""

@@ -35,7 +35,7 @@ log = logging.getLogger(__name__)
 
 _MAX_LAG = 0.25  # seconds behind a busy ring that still count as up to date
 _DRAIN_BYTES = 2**20  # a turn, after which clients get theirs
-_LARGE_FRAME = 4096  # values. It goes on alone, since its slots are often consecutive and those of several are not
+_LARGE_FRAME = 4096  # values. It is not joined to others, since its slots are often consecutive
 
 
 class RingReader:
@@ -113,12 +113,11 @@ class RingReader:
         doorbell = self._rings.wake_publisher
         silence(doorbell)
         self._notice_pause()
-        batches: dict[int, Batch] = {}  # frames of different devices share no slot, so they go on as one batch
+        batches: dict[int, Batch] = {}  # frames of different devices share no slot, so they go on together
         made_good = self._made_good if self._ring.wants_room.load() else self._dropped
         began, frames = time.monotonic(), self._ring.pop(_DRAIN_BYTES)
         for frame in frames:
-            large = frame.values >= _LARGE_FRAME
-            if large or frame.kind == Kind.CONTROL or frame.device in batches:
+            if frame.kind == Kind.CONTROL or frame.device in batches:
                 self._emit(batches)
             try:
                 if frame.kind == Kind.CONTROL:
@@ -129,8 +128,6 @@ class RingReader:
                 log.exception("worker %s sent a frame that makes no sense", self._name)
                 self._counters.undecodable.add(frame.values)
                 self._obey(frame.device, Gap(new_worker=True))
-            if large:
-                self._emit(batches)
         self._emit(batches)
         # Not `empty` alone: the worker may have pushed since, and clients would have a turn with the old values.
         if self._ring.empty or sum(len(it.payload) for it in frames) < _DRAIN_BYTES // 2:
@@ -181,11 +178,12 @@ class RingReader:
                 log.warning("%s: not a valid %s. More of this kind are only counted", table.names[slot], kind)
 
     def _emit(self, batches: dict[int, Batch]) -> None:
-        if batches:
-            batch = Batch.join(list(batches.values()))
-            batches.clear()
-            if len(batch):
-                self._hub.emit(batch)
+        parts = [batch for batch in batches.values() if len(batch) >= _LARGE_FRAME]
+        if small := [batch for batch in batches.values() if 0 < len(batch) < _LARGE_FRAME]:
+            parts.append(Batch.join(small))
+        batches.clear()
+        if parts:
+            self._hub.emit(*parts)
 
     def _obey(self, index: int, message: Control) -> None:
         if isinstance(message, WriteResult):

@@ -34,15 +34,19 @@ def push(plant, doorbell, name, value, count=None):
     assert Producer(plant.rings.values, doorbell).push(kind, owner.index, parts, len(batch))
 
 
-async def test_small_frames_are_joined_and_large_ones_go_alone_all_in_order(unheard):
-    plant, batches = plant_of(a=5000, b=3, c=3), []
-    plant.hub.sinks[:] = [batches.append]
+@pytest.mark.parametrize("has_logic", [False, True])
+async def test_large_frames_stay_apart_except_for_logic_and_a_devices_frames_keep_their_order(unheard, has_logic):
+    plant, shown, calculated = plant_of(a=5000, b=3, c=3), [], []
+    plant.hub.sinks[:] = [shown.append]
+    plant.hub.calculate = calculated.append if has_logic else None
     for value, (name, count) in enumerate([("b", 3), ("a", 2), ("a", 5000), ("c", 3), ("b", 1), ("b", 2)]):
         push(plant, unheard, name, value, count)
     plant.reader.start()
     plant.reader.close()
-    assert [np.unique(batch.bits).tolist() for batch in batches] == [[0, 1], [2], [3, 4], [5]]
-    assert isinstance(batches[1].where, slice)
+    assert [np.unique(batch.bits).tolist() for batch in shown] == [[0, 1], [2], [3, 4], [5]]
+    assert isinstance(shown[1].where, slice)
+    assert [np.unique(batch.bits).tolist() for batch in calculated] == [[0, 1], [2, 3, 4], [5]] * has_logic
+    assert [plant.hub.table.value(plant.hub.table.slot_of[name]) for name in ("a.t0", "b.t0", "b.t2")] == [2, 5, 0]
 
 
 async def test_a_frame_whose_doorbell_was_never_rung_is_taken_after_the_next_beat(unheard):
