@@ -148,6 +148,7 @@ class Output(ABC, Generic[S]):
     """
 
     settings_model: type[S]
+    notes_each_poll = True  # False lets `notes` get several polls as one record, which costs much less
 
     def __init__(self, settings: S, context: OutputContext) -> None:
         self.settings = settings

@@ -16,7 +16,7 @@ import numpy as np
 
 from pipeline.model.batch import Batch
 from pipeline.model.status import BAD
-from pipeline.model.table import as_range, grown
+from pipeline.model.table import grown
 from pipeline.model.types import Mask, Slots, Times
 
 STEP = 1000  # the least between two times, since stores keep microseconds
@@ -48,13 +48,13 @@ class Timeline:
         np.minimum(self._next, to + STEP, out=self._next)
 
     def late(self, batch: Batch) -> Mask:
-        return batch.time < self._next[as_range(batch.slots)]
+        return batch.time < self._next[batch.where]
 
     def advance(self, batch: Batch) -> None:
         """For a batch of which nothing is late."""
         if np.count_nonzero(batch.status):
             self._note_marks(batch.slots[bad := batch.status >= BAD], batch.time[bad])
-        self._next[as_range(batch.slots)] = batch.time + STEP
+        self._next[batch.where] = batch.time + STEP
 
     def follow(self, batch: Batch) -> Batch:
         """For what the gateway dates itself, such as a mark. It comes after the last time, whatever clock gave that."""

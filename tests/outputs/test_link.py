@@ -81,7 +81,11 @@ async def test_what_the_ring_cannot_hold_waits_and_arrives_whole(tmp_path):
         assert not ends.far.gaps
 
 
-async def test_polls_that_share_no_tag_become_one_record(tmp_path):
+@pytest.mark.parametrize("each_poll", [None, False, True])
+async def test_polls_that_share_no_tag_become_one_record_unless_notes_need_each(tmp_path, monkeypatch, each_poll):
+    if each_poll is not None:
+        monkeypatch.setattr(Recorder, "notes", lambda self, record: ())
+        monkeypatch.setattr(Recorder, "notes_each_poll", each_poll)
     async with ends_of(tmp_path) as ends:
         await ends.start_forwarder()
         await eventually(lambda: ends.far.series("d.n"))
@@ -90,7 +94,7 @@ async def test_polls_that_share_no_tag_become_one_record(tmp_path):
             ends.emit(name, value)
         await eventually(lambda: ends.far.series("d.n")[-1] == 4)
         records = [record.batch.values() for chunk in ends.far.chunks for record in chunk.records]
-        assert records == [[1, "a", 2], [3, "b"], [4]]
+        assert records == ([[1], ["a"], [2], [3], ["b"], [4]] if each_poll else [[1, "a", 2], [3, "b"], [4]])
 
 
 async def test_a_flood_of_alarms_keeps_its_place_among_the_values(tmp_path):

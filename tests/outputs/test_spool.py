@@ -111,6 +111,7 @@ async def test_a_drained_backlog_leaves_the_disk_and_is_not_sent_again_after_a_k
         count(rig, range(50))
         await rig.written()
         assert rig.state()["backlog"] == 51  # and the tag list
+        await rig.written()  # behind the save that the start set going, which would tidy up during the drain
         await come_back(rig, far)
         assert block_files(rig)
         await rig.restart(clean=False)

@@ -49,7 +49,7 @@ def samples_of(chunk: Chunk) -> Samples | None:
     if not batches:
         return None
     whole = Batch.join(batches)  # its columns alone, which are not ours to change
-    slots, bits, status, time = whole.slots, whole.bits, whole.status, whole.time
+    slots, bits, status, time = whole.slots, whole.bits, whole.status, np.ascontiguousarray(whole.time)
     types = whole.types * (status < BAD)
     if (singles := types == DataType.FLOAT32.value).all():
         number = singles_as_meant(bits.view(np.float64))

@@ -23,7 +23,7 @@ from pipeline.publisher.timeline import STEP
 
 log = logging.getLogger(__name__)
 
-_MERGED = 20_000  # values in one record, past which no other poll is added to it
+_MERGED = 4096  # values in one record, past which copying it costs more than another record would
 _UNKNOWN = (status.BAD_DATA_LOST, status.BAD_WAITING_FOR_INITIAL_DATA)
 
 
@@ -81,7 +81,8 @@ class Intake:
     def take_values(self, batches: Sequence[Batch], only_unknown: bool = False) -> None:
         now = time.time_ns()
         # A note may read other tags as they were when its record came, so then no later poll may be taken with it.
-        for batch in batches if self.noters or len(batches) < 2 else _merged(batches, len(self.present.layout.tags)):
+        apart = len(batches) < 2 or any(output.notes_each_poll for output in self.noters.values())
+        for batch in batches if apart else _merged(batches, len(self.present.layout.tags)):
             if only_unknown:
                 batch = batch.take(self.present.has(*_UNKNOWN)[batch.slots])
             if np.count_nonzero(batch.status) and (marks := batch.status == status.BAD_DATA_LOST).any():
@@ -155,7 +156,7 @@ class Intake:
     def _record_values(self, batch: Batch, now: int) -> None:
         layout, batch = self.present.layout, self.present.in_order(batch, now)
         self._apply(batch, now)
-        counts = {name: int(np.count_nonzero(layout.mask(name)[batch.slots])) for name in layout.selections}
+        counts = {name: int(np.count_nonzero(layout.mask(name)[batch.where])) for name in layout.selections}
         self._record(Values(batch), {name: count for name, count in counts.items() if count})
 
     def _record(self, record: Values | AlarmChanged | Gap, counts: Mapping[str, int]) -> None:
@@ -194,10 +195,10 @@ def _merged(batches: Iterable[Batch], size: int) -> Iterator[Batch]:
     seen, count = np.zeros(size, np.bool_), 0
     group: list[Batch] = []
     for batch in batches:
-        if group and (count >= _MERGED or np.count_nonzero(seen[batch.slots])):
+        if group and (count >= _MERGED or np.count_nonzero(seen[batch.where])):
             yield (joined := Batch.join(group))
-            seen[joined.slots], group, count = False, [], 0
-        seen[batch.slots] = True
+            seen[joined.where], group, count = False, [], 0
+        seen[batch.where] = True
         group.append(batch)
         count += len(batch)
     yield Batch.join(group)

@@ -8,7 +8,7 @@ from pipeline.model import status
 from pipeline.model.batch import Batch
 from pipeline.model.output import Position
 from pipeline.model.records import AlarmEvent, TagList
-from pipeline.model.table import TagTable, as_range
+from pipeline.model.table import TagTable
 from pipeline.model.types import Mask, Objects, Slots, Times
 from pipeline.outputs.spool.layouts import Layout
 from pipeline.publisher.timeline import STEP, Timeline
@@ -45,7 +45,7 @@ class Plant:
 
     def in_order(self, batch: Batch, now: int) -> Batch:
         """With whole microseconds, which is what the disk keeps, and after every mark that was made here."""
-        batch = Batch(batch.slots, batch.types, batch.bits, batch.status, batch.time // STEP * STEP, batch.boxed)
+        batch = Batch(batch.slots, batch.types, batch.bits, batch.status, _in_steps(batch.time), batch.boxed)
         if np.count_nonzero(self._timeline.late(batch)):
             return self._timeline.place(batch, now // STEP * STEP)[0]
         self._timeline.advance(batch)
@@ -53,8 +53,7 @@ class Plant:
 
     def apply(self, batch: Batch, position: Position, now: int) -> None:
         self._table.apply(batch)
-        rows = as_range(batch.slots)
-        self._changed_at[rows], self._arrived[rows] = position, now
+        self._changed_at[batch.where], self._arrived[batch.where] = position, now
 
     def apply_alarm(self, event: AlarmEvent, position: Position) -> bool:
         """Whether it is news."""
@@ -129,6 +128,13 @@ class PresentFor:
     @property
     def position(self) -> Position:
         return self._plant.position
+
+
+def _in_steps(times: Times) -> Times:
+    """The values of one poll often share one time, which is then held once."""
+    if times.strides == (0,):
+        return np.ndarray(len(times), np.int64, times[:1] // STEP * STEP, strides=(0,))
+    return times // STEP * STEP
 
 
 def moved(batch: Batch, slots: Slots) -> Batch:

@@ -23,6 +23,7 @@ class PostgresOutput(Output[PostgresSettings]):
     def __init__(self, settings: PostgresSettings, context: OutputContext) -> None:
         super().__init__(settings, context)
         self._triggers = Triggers(settings.rows, context.present)
+        self.notes_each_poll = bool(settings.rows)
 
     def notes(self, record: Record) -> Iterable[Note]:
         return [Note(list(row)) for row in self._triggers.rows(record)]

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 class SparkplugOutput(Output[SparkplugSettings]):
     settings_model = SparkplugSettings
+    notes_each_poll = False
     _lasting: "Lasting | None" = None
     _session: "EdgeSession | None" = None
 
