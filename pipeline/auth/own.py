@@ -13,7 +13,6 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from urllib.parse import quote
 
-import psutil
 from cryptography import x509
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import rsa
@@ -156,6 +155,8 @@ def _new_key() -> rsa.RSAPrivateKey:
 
 
 def _names_of_this_box() -> list[str]:
+    import psutil  # only a start that makes a certificate needs it
+
     interfaces = psutil.net_if_addrs().values()
     addresses = [entry.address for entries in interfaces for entry in entries if entry.family == socket.AF_INET]
     return [name for name in (socket.gethostname(), "localhost", "127.0.0.1", "::1", *addresses) if name.isascii()]

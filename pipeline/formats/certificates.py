@@ -11,7 +11,6 @@ from cryptography import x509
 from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import rsa
-from cryptography.hazmat.primitives.serialization import pkcs7
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from pipeline.formats.text import printable
@@ -86,6 +85,8 @@ def read_pki_file(path: Path) -> tuple[list[x509.Certificate], list[x509.Certifi
         return certificates, []
     with suppress(ValueError):
         return [], [x509.load_der_x509_crl(content)]
+    from cryptography.hazmat.primitives.serialization import pkcs7  # it brings most of `email` with it
+
     with suppress(ValueError, UnsupportedAlgorithm):
         return pkcs7.load_der_pkcs7_certificates(content), []
     lists = []
