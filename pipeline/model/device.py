@@ -7,6 +7,7 @@ from typing import TypeVar
 import numpy as np
 
 from pipeline.model.amendments import Amendments
+from pipeline.model.packed_tags import packed
 from pipeline.model.settings import DeviceSettings
 from pipeline.model.tag import Tag, TagSpec
 from pipeline.model.types import DataType, Slots
@@ -52,10 +53,10 @@ class Device:
 
     def rows_by_period(self) -> dict[float, list[int]]:
         """The scan groups: which of `tags` are read at each rate."""
-        groups: dict[float, list[int]] = {}
-        for row, tag in enumerate(self.tags):
-            groups.setdefault(self.period_of(tag), []).append(row)
-        return dict(sorted(groups.items()))
+        specs, numbers = packed(self.tags).specs()
+        of_spec = [spec.poll or self.settings.poll for spec in specs]
+        periods = np.array(of_spec)[numbers]
+        return {period: np.flatnonzero(periods == period).tolist() for period in sorted(set(of_spec))}
 
 
 def news(known: Mapping[str, T], wanted: Mapping[str, T]) -> dict[str, T | None]:

@@ -36,8 +36,18 @@ class PackedTags(Sequence[Tag]):
         return whole
 
     def names(self) -> list[str]:
-        text = self._text
-        return [text[start:end] for start, end in zip(self._cuts[:-1:3], self._cuts[1::3], strict=True)]
+        return self._texts(0)
+
+    def descriptions(self) -> list[str]:
+        return self._texts(2)
+
+    def specs(self) -> tuple[list[TagSpec], NDArray[np.uintc]]:
+        """Each distinct one, in the order in which they first appear, and which of them each tag has."""
+        return self._specs, np.frombuffer(self._spec_of, np.uintc)
+
+    def _texts(self, place: int) -> list[str]:
+        text, cuts = self._text, self._cuts
+        return [text[start:end] for start, end in zip(cuts[place:-1:3], cuts[place + 1 :: 3], strict=True)]
 
     def __len__(self) -> int:
         return len(self._spec_of)

@@ -1,13 +1,15 @@
 """The publisher, the workers and the forwarder, as the supervisor sees them."""
 
 import asyncio
-from collections import Counter
 from collections.abc import Callable
+
+import numpy as np
 
 from pipeline.config.plan import Plan
 from pipeline.config.plan_news import PlanNews
 from pipeline.model.device import Device, news
 from pipeline.model.errors import UserError
+from pipeline.model.packed_tags import packed
 from pipeline.model.types import DataType
 from pipeline.outputs.forwarder.frames import Setup
 from pipeline.publisher.commands import COMMAND_RING_BYTES
@@ -21,7 +23,8 @@ _STALL_SECONDS = 3  # how long the publisher may pause before a ring of the defa
 def default_ring_size(devices: list[Device]) -> int:
     size = 0.0
     for device in devices:
-        for spec, tags in Counter(tag.spec for tag in device.tags).items():
+        specs, numbers = packed(device.tags).specs()
+        for spec, tags in zip(specs, np.bincount(numbers).tolist(), strict=True):
             element = (spec.length or 80) + 4 if spec.type is DataType.STRING else 8 * bool(spec.count)
             polls = max(2, _STALL_SECONDS / (spec.poll or device.settings.poll))
             size += tags * polls * (BYTES_PER_VALUE + element * max(1, spec.count))
