@@ -36,7 +36,7 @@ def _mistakes(settings: GatewaySettings, names: Names, devices: Mapping[str, Dev
             expression = parse(link.expression)
             used = (target, *expression.names)
             mirrored = {name: tag for name in used if name not in names.tags and (tag := _mirrored(name, devices))}
-            tags = ChainMap(names.tags, mirrored)
+            tags = ChainMap(mirrored, names.tags)  # type: ignore[arg-type]  # nothing is written to it
             if target not in tags:
                 hint = suggest(target, names.tags) if wrong < _MAX_SUGGESTIONS else ""
                 raise ExpressionError(f"there is no tag {shown(target)}{hint}")

@@ -36,7 +36,8 @@ class NotedTags(Mapping[str, Tag]):
         self._found: dict[str, Tag | None] = {}
 
     def __getitem__(self, name: str) -> Tag:
-        if (tag := self.get(name)) is None:
+        tag: Tag | None = self.get(name)
+        if tag is None:
             raise KeyError(name)
         return tag
 

@@ -158,10 +158,10 @@ class Amender:
         self._amends = bool(amendments)
         self._settings = settings
         self._judged_by = settings or pool.driver.settings.model_construct()
-        self._judged_keys: dict[str, object] | None = None
+        self._judged_keys: dict[str, Any] | None = None
         if settings and (keys := settings.judge_tags_by) is not None:
             self._judged_keys = {key: getattr(settings, key) for key in keys}
-            self._judged_by = settings.model_construct(None, **self._judged_keys)
+            self._judged_by = settings.model_construct(**self._judged_keys)
         self._specs: dict[object, TagSpec] = {}
         self.used: set[int] = set()
         self._blamed: set[int] = set()

@@ -6,7 +6,7 @@ reload replaces the columns and dictionaries: keep the table, not its parts.
 
 import copy
 from collections.abc import Sequence
-from itertools import filterfalse
+from itertools import compress, filterfalse
 from typing import TypeVar
 
 import numpy as np
@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from pipeline.model import status
 from pipeline.model.batch import Batch, boxed_rows, pick_boxed, value_of
 from pipeline.model.columns import as_range as as_range
+from pipeline.model.packed_tags import packed
 from pipeline.model.tag import Tag, TagSpec
 from pipeline.model.types import Bits, Boxed, DataType, Mask, Objects, Slots, Statuses, Times, Types, Value
 
@@ -79,17 +80,17 @@ class TagTable:
 
     def define(self, slots: Slots, prefix: str, tags: Sequence[Tag], device: int = NO_DEVICE) -> None:
         """Describe tags. Slots already in use keep their values."""
-        fresh = []
-        for slot, tag in zip(slots.tolist(), tags, strict=True):
-            if not self.names[slot]:
-                fresh.append(slot)
-                self.names[slot] = name = prefix + tag.name
-                self.slot_of[name] = slot
-            self.specs[slot] = tag.spec
-            if tag.description or slot in self.descriptions:
-                self.descriptions[slot] = tag.description
+        tags, is_fresh = packed(tags), ~self.defined[slots]
+        specs, numbers = tags.specs()
+        fresh, names = slots[is_fresh], [prefix + name for name in compress(tags.names(), is_fresh.tolist())]
+        self.names[fresh] = np.fromiter(names, object)
+        self.slot_of.update(zip(names, fresh.tolist(), strict=True))
+        self.specs[slots] = np.fromiter(specs, object)[numbers]
+        for slot, description in zip(slots.tolist(), tags.descriptions(), strict=True):
+            if description or slot in self.descriptions:
+                self.descriptions[slot] = description
         self.defined[slots], self.device[slots] = True, device
-        self.types[fresh] = [self.specs[slot].served_code for slot in fresh]
+        self.types[fresh] = np.array([spec.served_code for spec in specs], np.uint8)[numbers[is_fresh]]
         self.status[fresh], self.time[fresh] = status.BAD_WAITING_FOR_INITIAL_DATA, 0
 
     def retire(self, slots: Slots) -> None:

@@ -40,7 +40,7 @@ class Publisher:
 
     async def _configure(self, news: PlanNews, workers: dict[int, str]) -> None:
         """Start, or follow a reload. The rings of workers that are new to us wait in the context, in this order."""
-        plan = news.plan(self._hub and self._hub.plan)
+        plan = news.plan(self._hub.plan if self._hub else None)
         with paused_collector():
             if self._hub is None:
                 await self._start(plan, workers)
