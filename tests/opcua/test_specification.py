@@ -188,7 +188,7 @@ async def test_p4_5_6_2_the_old_token_shall_secure_responses_until_it_expires_an
         old, new = ours(served).security_token.TokenId, (await renew(client)).SecurityToken.TokenId
 
         def token_of_a_response():
-            chunk = served.do(ours(served).encode, b"x", ua.MessageType.SecureMessage, 1)
+            chunk = b"".join(served.do(ours(served).encode, b"x", ua.MessageType.SecureMessage, 1))
             return int.from_bytes(chunk[12:16], "little")
 
         assert token_of_a_response() == old
