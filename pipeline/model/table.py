@@ -14,7 +14,6 @@ from numpy.typing import NDArray
 
 from pipeline.model import status
 from pipeline.model.batch import Batch, boxed_rows, pick_boxed, value_of
-from pipeline.model.columns import as_range as as_range
 from pipeline.model.packed_tags import packed
 from pipeline.model.tag import Tag, TagSpec
 from pipeline.model.types import Bits, Boxed, DataType, Mask, Objects, Slots, Statuses, Times, Types, Value
