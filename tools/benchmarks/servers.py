@@ -35,11 +35,12 @@ def ringway(
     """`sections` go into the config, their `devices` beside the load's, and `tag_keys` into every tag of the load."""
     directory, sections = bench.directory(), sections or {}
     lines = [",".join([f"t{tag}", f"hr{2 * tag}", "float32", *tag_keys.values()]) for tag in range(load.tags)]
-    table = "\n".join([",".join(["name", "address", "type", *tag_keys]), *lines])
+    header = ",".join(["name", "address", "type", *tag_keys, "description"])
     keys = {"driver": "modbus", "host": "127.0.0.1", "poll": f"{load.period}s"}
     devices = {f"d{at}": keys | {"port": port, "tags_file": f"d{at}.csv"} for at, port in enumerate(ports)}
-    for device in devices.values():  # a file each, since one that they shared would be read and held only once
-        (directory / device["tags_file"]).write_text(table)
+    for name, device in devices.items():  # lists that are alike would be read and held only once, so one tag differs
+        rows = [header, f"{lines[0]},the first tag of {name}", *(f"{line}," for line in lines[1:])]
+        (directory / device["tags_file"]).write_text("\n".join(rows))
     started = time.monotonic()
     with Gateway(directory, sections | {"devices": devices | sections.get("devices", {})}) as gateway:
         seconds, pids = time.monotonic() - started, [process.pid for process in gateway.processes()]

@@ -30,7 +30,8 @@ def run(bench: Bench) -> Iterator[Row]:
 def _load_seconds(bench: Bench, count: int, inline: bool) -> float:
     directory, lines = bench.directory(), ["devices:"]
     for first in range(0, count, _PER_DEVICE):
-        rows = range(min(_PER_DEVICE, count - first))
+        # One address differs, since lists that are alike need only be read once.
+        rows = [_PER_DEVICE + first // _PER_DEVICE, *range(1, min(_PER_DEVICE, count - first))]
         lines.append(f"  d{first}:\n    driver: modbus\n    host: 127.0.0.1")
         if inline:
             lines += ["    tags:", *(f"      t{row}: {{address: hr{2 * row}, type: float32, unit: V}}" for row in rows)]
