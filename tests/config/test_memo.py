@@ -96,6 +96,7 @@ class Plant:
                     ("tags", pick(["t*", "t0", "u*"])),
                     pick([{"unit": "A"}, {"scale": "3"}, {"description": "x"}]),
                 ),
+                (config["templates"]["press"], ("tags", "t*"), {"unit": pick("AVW")}),
                 (owner, ("defaults", pick(["scale", "deadband"])), pick(["2", "0"])),
                 (owner, pick(["max_block", "max_bits"]), pick(["1", "50"])),
                 (owner, "tags_file", pick(["a.csv", "b.csv", ["a.csv", "b.csv"], ["b.csv", "b.csv"], "c.csv"])),
