@@ -14,6 +14,7 @@ from hashlib import blake2b
 from sys import intern
 from typing import Any, NamedTuple, TypeVar
 
+from pipeline.config.names import TagLookup
 from pipeline.expressions import Outline, parsing_once
 from pipeline.model.settings import Settings
 from pipeline.model.tag import Tag, TagSpec
@@ -28,18 +29,12 @@ class Checked(NamedTuple):
     names: tuple[str, ...]  # all that the check looked up, whether there was such a tag or not
 
 
-class NotedTags(Mapping[str, Tag]):
+class NotedTags(TagLookup):
     """The tags, for a check that looks them up by name."""
 
     def __init__(self, tags: Mapping[str, Tag]) -> None:
         self._tags = tags
         self._found: dict[str, Tag | None] = {}
-
-    def __getitem__(self, name: str) -> Tag:
-        tag: Tag | None = self.get(name)
-        if tag is None:
-            raise KeyError(name)
-        return tag
 
     def __contains__(self, name: Any) -> bool:
         return self.get(name) is not None

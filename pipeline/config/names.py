@@ -13,7 +13,16 @@ from pipeline.model.tag import Tag
 _MAX_SUGGESTIONS = 20  # each searches every name
 
 
-class _AllTags(Mapping[str, Tag]):
+class TagLookup(Mapping[str, Tag]):
+    """A mapping whose own method is `get`, since a miss is common and an exception slow."""
+
+    def __getitem__(self, name: str) -> Tag:
+        if (tag := self.get(name)) is None:
+            raise KeyError(name)
+        return tag
+
+
+class _AllTags(TagLookup):
     """By full name and by alias. A device's list stays whole, so like devices share one index of its names."""
 
     def __init__(self, aliases: dict[str, str]) -> None:
@@ -40,12 +49,6 @@ class _AllTags(Mapping[str, Tag]):
         if tag := self.single.get(name):
             return tag
         return found[0].tags[found[2]] if (found := self.in_list(name)) else default
-
-    def __getitem__(self, name: str) -> Tag:
-        tag: Tag | None = self.get(name)
-        if tag is None:
-            raise KeyError(name)
-        return tag
 
     def __contains__(self, name: Any) -> bool:
         return name in self.single or name in self._aliases or self.in_list(name) is not None

@@ -187,3 +187,12 @@ def test_a_long_text_behind_many_yaml_aliases_is_refused_before_it_is_spelt_out(
     (path := tmp_path / "plant.yaml").write_text("\n".join(lines))
     with pytest.raises(ConfigError, match="too many keys and values with YAML aliases expanded"):
         compile_config(path, Sources())
+
+
+def test_an_earlier_alias_takes_a_name_from_a_recalled_list(tmp_path):
+    plant, memo = Plant(tmp_path), Memo()
+    compile_config(plant.path, Sources(), memo=memo)
+    plant.config["devices"]["p1"]["alias"] = "saw.{tag}"
+    plant.save()
+    with pytest.raises(ConfigError, match=r"a.csv:3: duplicate name 'saw.t1', first at \S+plant.yaml"):
+        compile_config(plant.path, Sources(), memo=memo)
