@@ -41,7 +41,12 @@ class Timeline:
         self._next[slots] = at + STEP
 
     def keep_after(self, slots: Slots, at: int) -> None:
-        self._next[slots] = np.maximum(self._next[slots], at + STEP)
+        """For a mark that only one consumer gets. Like any other, it may overtake values that are on their way."""
+        slots = slots[self._next[slots] <= at]
+        unseen = slots[self._next[slots] == self._floor + STEP]  # an earlier publisher had their last values
+        self._note_marks(slots, np.full(len(slots), at))
+        self._unheard[unseen] = at - _TO_NOTICE
+        self._next[slots] = at + STEP
 
     def set_back(self, to: int) -> None:
         self._floor = min(self._floor, to)

@@ -95,6 +95,32 @@ def test_a_replay_that_begins_before_the_mark_of_its_outage_is_not_dated_at_its_
     assert recorder.changes["d.a"][2:] == [(mark + 1000, 2), (mark + 2000, 3), (now - 50 * SECOND, 4)]
 
 
+def test_nor_is_it_if_a_consumer_lost_records_during_the_outage():
+    now = time.time_ns()
+    hub, recorder = start(Beginning(now - 600 * SECOND, Watermark()))
+    hub.stream.subscribe(other := Recorder())
+    emit(hub, "d.a", 1, now - 20 * SECOND)
+    emit(hub, "d.a", 0, now - 18 * SECOND, status.BAD_NO_COMMUNICATION)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(time, "time_ns", lambda: now - 15 * SECOND)
+        hub.stream.resume(other, Gap(GapCause.NO_ROOM, now - 16 * SECOND, now - 15 * SECOND, 5))
+    emit(hub, "d.a", 2, now - 19 * SECOND)
+    assert recorder.changes["d.a"][-1] == (now - 15 * SECOND + 1000, 2)
+
+
+def test_nor_is_it_if_the_publisher_was_replaced_during_the_outage():
+    now = time.time_ns()
+    beginning = Beginning(now - 600 * SECOND, Watermark())
+    hub, _ = start(beginning)
+    emit(hub, "d.a", 1, now - 20 * SECOND)
+    emit(hub, "d.a", 0, down := now - 18 * SECOND, status.BAD_NO_COMMUNICATION)
+    emit(hub, "d.b", 7, died := now - 16 * SECOND)
+    hub, recorder = start(beginning)
+    emit(hub, "d.a", 0, down, status.BAD_NO_COMMUNICATION)
+    emit(hub, "d.a", 2, now - 19 * SECOND)
+    assert recorder.changes["d.a"][-1] == (died + 3000, 2)
+
+
 def test_a_slow_clock_cannot_put_a_new_value_before_a_restart():
     now = time.time_ns()
     hub, recorder = start(Beginning(now, Watermark()))

@@ -25,6 +25,7 @@ from workers.opcua.session import Codes, Fault, Session, decoding
 
 _MOST_A_MESSAGE = 20_000  # values
 _SLACK = 2.0  # seconds past one interval that a message may be overdue before its wait counts as long
+_APART = 0.001  # seconds, so that no value is dated before one of the message before
 _FULL = (Codes.BadTooManyMonitoredItems, Codes.BadOutOfMemory)
 
 
@@ -115,6 +116,7 @@ class Subscription:
     def wait_of(self, message: Message, asked: float | None = None, more: bool = True) -> Wait:
         """Show it every message, in order. `asked` is when its Publish request left, unless it was sent again."""
         now, wall, began = time.monotonic(), time.time_ns(), self.emptied_at
+        began = min(began + _APART, now)
         sent = max(self._session.clock.sent(message.published, now), began, asked or began)
         if now - sent <= STEADY_WITHIN:
             sent = now
