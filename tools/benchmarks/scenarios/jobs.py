@@ -108,9 +108,9 @@ async def _measure(bench: Bench) -> list[Row]:
                 (f"{watchers:,} unrelated watchers over time with 1", watched),
             )
         ]
-        for clients in (1, _CLIENTS):
+        for clients, target in ((1, None), (_CLIENTS, 0.6)):
             cases = [(_cycle, services[1]), (_bare_cycle, services[1])]
             ours, bare = map(median, await _in_turns(cases, clients, max(1, rounds // 3)))
             measure = f"Job transitions, {clients} at a time, fsync always"
-            rows.append(Row(measure, "/s", ours, "bare Redis", bare, more_is_better=True))
+            rows.append(Row(measure, "/s", ours, "bare Redis", bare, target, more_is_better=True))
     return rows

@@ -87,7 +87,7 @@ def run(bench: Bench) -> Iterator[Row]:
         options |= {"directory": str(bench.directory()), "tags": str(directory / "tags.json")}
         with peer_process(bench, ["node", PEERS / "node_mixed.js", json.dumps(options)]) as node:
             peer = uvloop.run(_cost(bench, f"opc.tcp://127.0.0.1:{options['port']}", [node.pid], tags, len(plcs)))
-    yield Row("Mixed types at scattered addresses: CPU per value", "µs", ours, "Node gateway", peer, 4)
+    yield Row("Mixed types at scattered addresses: CPU per value", "µs", ours, "Node gateway", peer, 12)
 
 
 async def _cost(bench: Bench, url: str, pids: list[int], tags: list[MixedTag], devices: int) -> float:

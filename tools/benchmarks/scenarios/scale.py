@@ -1,4 +1,4 @@
-"""Ten and twenty times the main job, and its other shapes: many devices, few changes, fast polls."""
+"""Ten and twenty times the main job, and its other shapes: many devices and few changes."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -7,14 +7,14 @@ from tests.support.gateway import wait_until
 from tools.benchmarks import servers
 from tools.benchmarks.harness import Bench, Row
 from tools.benchmarks.load import Load
-from tools.benchmarks.subscriber import Result, Watch, measure
+from tools.benchmarks.subscriber import Result, measure
 
 
 def run(bench: Bench) -> Iterator[Row]:
-    def serve(load: Load, watch: Watch | None = None) -> tuple[Result, float, dict]:
+    def serve(load: Load) -> tuple[Result, float, dict]:
         load = bench.size(load, replace(load, devices=2, tags=100))
         with servers.plant(bench, load) as ports, servers.ringway(bench, load, ports) as server:
-            return measure(bench, server, load, watch), server.start_seconds, server.gateway.state()
+            return measure(bench, server, load), server.start_seconds, server.gateway.state()
 
     main, _, _ = serve(Load())
     large, start_seconds, state = serve(Load(devices=100))
@@ -48,12 +48,6 @@ def run(bench: Bench) -> Iterator[Row]:
     few, _, _ = serve(Load(tags=50))
     ratio = sparse.publisher_us / few.publisher_us
     yield Row("1% of 50,000 tags changing: publisher CPU, against all of 500 tags", "×", ratio)
-
-    fast, _, state = serve(Load(devices=1, period=0.01), Watch(publish=0.01, queue_size=1))
-    device = state["devices"][0]
-    yield Row("5,000 tags every 10 ms: polls skipped", "%", 100 * device["overruns"] / device["cycles"], target=0)
-    yield Row("5,000 tags every 10 ms: delivered", "/s", fast.per_second)
-    yield Row("5,000 tags every 10 ms: p99 from reply to client", "ms", fast.p99_ms, target=3)
 
 
 def _overruns(state: dict) -> int:

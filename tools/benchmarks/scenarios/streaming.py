@@ -24,7 +24,7 @@ def run(bench: Bench) -> Iterator[Row]:
     ours, asyncua, node, python_gateway, node_gateway = results
     for name, peer, target in (("stock asyncua", asyncua, 130), ("node-opcua", node, 32)):
         yield Row("Publisher CPU per notification", "µs", ours.publisher_us, name, peer.publisher_us, target)
-    for name, peer, target in (("pymodbus and asyncua", python_gateway, None), ("Node gateway", node_gateway, 10)):
+    for name, peer, target in (("pymodbus and asyncua", python_gateway, None), ("Node gateway", node_gateway, 40)):
         yield Row("CPU per value, device to client", "µs", ours.total_us, name, peer.total_us, target)
         yield Row("Values delivered", "/s", ours.per_second, name, peer.per_second, more_is_better=True)
     yield Row("Memory, all processes", "MB", ours.megabytes, "Node gateway", node_gateway.megabytes, 2)
