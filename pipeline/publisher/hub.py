@@ -4,6 +4,7 @@
 """
 
 import logging
+import time
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -22,6 +23,7 @@ from pipeline.model.table import TagTable
 from pipeline.model.types import Slots
 from pipeline.publisher.budget import Budget
 from pipeline.publisher.causes import Causes
+from pipeline.publisher.diagnostics import slots_out_of_service
 from pipeline.publisher.stream import Beginning, RecordStream
 from pipeline.publisher.watches import Watches
 from pipeline.publisher.writes import WriteRouter
@@ -237,6 +239,9 @@ def _define_tags(previous: Plan, plan: Plan, table: TagTable) -> tuple[Slots, li
     if (plan.own_tags, plan.own_slots) != (previous.own_tags, previous.own_slots):
         table.define(own, "", plan.own_tags)
         defined.append(own)
+    disabled = slots_out_of_service(plan)  # their tags wait for no value
+    disabled = disabled[table.status[disabled] == status.BAD_WAITING_FOR_INITIAL_DATA]
+    table.status[disabled], table.time[disabled] = status.BAD_OUT_OF_SERVICE, time.time_ns()
     for alias, name in plan.aliases.items():
         table.slot_of[alias] = table.slot_of[name]
     return retired, defined

@@ -10,8 +10,7 @@ from typing import Any
 
 from pipeline.config.plan import Plan
 from pipeline.config.plan_news import PlanNews
-from pipeline.model import status
-from pipeline.publisher.diagnostics import CycleTimes, slots_out_of_service
+from pipeline.publisher.diagnostics import CycleTimes
 from pipeline.publisher.hub import Hub, Surface
 from pipeline.publisher.lean_asyncua import import_asyncua
 from pipeline.publisher.ring_reader import RingReader
@@ -96,7 +95,6 @@ class Publisher:
                 heartbeat = context.counters.heartbeat(row)
                 self._readers[row] = RingReader(hub, name, context.receive_rings(), context.counters, heartbeat)
                 self._readers[row].start()
-        hub.invalidate(slots_out_of_service(hub.plan), status.BAD_OUT_OF_SERVICE)
         self._cycle_times = CycleTimes(hub.plan, context.counters)
 
     async def _state(self) -> dict[str, Any]:

@@ -180,3 +180,20 @@ def test_mirrored_tags_are_amended_and_stay_while_their_device_is_disabled(tmp_p
             switch(gateway, "enable", "plc")
             wait_until(lambda: are(status.BAD_NO_DATA, status.GOOD, status.GOOD))
     assert "no tag that 'Gone' could amend" in gateway.log()
+
+
+def test_a_subscriber_and_an_alarm_go_straight_to_out_of_service(tmp_path, plcs):
+    class Heard(list):
+        def datachange_notification(self, _node, _value, data):
+            self.append(data.monitored_item.Value.StatusCode.value)
+
+    device, heard = press(plcs[0], alarms={"still": {"when": "speed == 0"}}), Heard()
+    with Gateway(tmp_path, {"devices": {"one": device}}) as gateway, Client(gateway.url) as client:
+        wait_until(lambda: gateway.state()["alarms"]["active"])
+        subscription = client.create_subscription(50, heard)
+        subscription.subscribe_data_change(client.get_node("ns=2;s=one.speed"), queuesize=10, sampling_interval=0)
+        wait_until(lambda: heard)
+        switch(gateway, "disable", "one")
+        wait_until(lambda: status.BAD_OUT_OF_SERVICE in heard and not gateway.state()["alarms"]["active"])
+        assert heard == [status.GOOD, status.BAD_OUT_OF_SERVICE]
+    assert gateway.log().count("alarm one.still") == 2, gateway.log()
