@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import typer
 
-from pipeline.cli.main import build_app
+from pipeline.cli.app import build_app
 from tests.support.gateway import RINGWAY, free_port, ringway, wait_until
 from tests.support.manual import mistakes, yaml_blocks
 

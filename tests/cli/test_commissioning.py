@@ -8,7 +8,7 @@ import pytest
 import yaml
 from typer.testing import CliRunner
 
-from pipeline.cli.main import build_app
+from pipeline.cli.app import build_app
 from pipeline.config.load import load_plan
 from pipeline.model.driver import load_driver
 from pipeline.model.errors import UserError

@@ -7,7 +7,7 @@ import pytest
 import yaml
 from typer.testing import CliRunner
 
-from pipeline.cli.main import build_app
+from pipeline.cli.app import build_app
 from tests.support.databases import Postgres
 from tests.support.gateway import Gateway, wait_until
 from workers.modbus.simulator import ModbusSimulator
