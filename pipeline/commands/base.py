@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from pipeline.commands.refusal import Refusal, malformed
 from pipeline.model.access import Identity, Role
+from pipeline.model.wording import in_plain_words
 from pipeline.publisher.budget import Share
 from pipeline.publisher.deadline import Origin
 from pipeline.publisher.hub import Hub
@@ -51,7 +52,7 @@ def parse_arguments(model: type[BaseModel], data: object) -> Any:
     except ValidationError as error:
         first = error.errors()[0]
         where = ".".join(str(key)[:60] for key in first["loc"]) or "the body"
-        why = "must be an object" if first["type"] in ("model_type", "dict_type") else first["msg"]
+        why = in_plain_words(first)
         raise malformed(f"{where}: {why} (it takes: {', '.join(model.model_fields) or 'nothing'})") from None
 
 

@@ -84,7 +84,7 @@ def test_calls_that_come_together_are_answered_in_order_and_a_fault_is_told_last
     ("entry", "cause"),
     [
         (5, "values.0: must be an object"),
-        ({"tag": "oven.setpoint"}, "values.0.value: Field required"),
+        ({"tag": "oven.setpoint"}, "values.0.value: is missing"),
         ({"tag": b"oven.setpoint", "value": 1}, "values.0.tag"),
         ({"tag": "oven.setpoint", "value": 1, "unit": "K"}, "values.0.unit"),
     ],

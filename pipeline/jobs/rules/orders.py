@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self, TypeAlias, get_args
 from pydantic import AwareDatetime, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from pipeline.jobs.rules.states import JobError, Refusal
+from pipeline.model.wording import in_plain_words
 
 MAX_ORDER_BYTES = 256 * 1024
 MAX_ORDER_PARTS = 5000  # the time to read or encode an order grows with these
@@ -176,7 +177,7 @@ def parse_order(data: object) -> Order:
     except ValidationError as error:
         first = error.errors()[0]
         where = ".".join(str(key)[:60] for key in first["loc"][:8])
-        why = "is not a key of a job order" if first["type"] == "extra_forbidden" else first["msg"]
+        why = "is not a key of a job order" if first["type"] == "extra_forbidden" else in_plain_words(first)
         if first["loc"][-2:] == ("value", "bool"):  # the first of the types that were tried
             where, why = where.removesuffix(".bool"), "needs a finite number, text, true, false or a list of these"
         raise JobError(Refusal.NOT_ACCEPTED, f"the job order is wrong: {where}{': ' if where else ''}{why}") from None
