@@ -3,7 +3,6 @@
 import re
 
 from tests.support.examples import EXAMPLES
-from tests.support.outputs import Rig
 
 PAGE = (EXAMPLES.parent / "docs" / "writing-an-output.md").read_text()
 
@@ -12,8 +11,6 @@ async def test_the_manual_agrees_with_the_example(tmp_path, monkeypatch):
     core, test = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
     assert core in (EXAMPLES / "jsonl" / "ringway_jsonl.py").read_text()
     monkeypatch.syspath_prepend(EXAMPLES / "jsonl")
-    from ringway_jsonl import JsonLines
-
-    names = {"Rig": Rig, "JsonLines": JsonLines}
+    names = {}
     exec(test, names)
     await names["test_a_change_is_appended"](tmp_path)
