@@ -6,9 +6,10 @@ from dataclasses import replace
 from itertools import chain
 from typing import Any
 
+from pipeline.config.aliases import alias_parts
 from pipeline.config.amendments import read_amendments
 from pipeline.config.device_logic import DeviceLogic
-from pipeline.config.document import Map, section
+from pipeline.config.document import Map, section, text_of
 from pipeline.config.doubts import twins
 from pipeline.config.memo import Memo
 from pipeline.config.names import Names
@@ -40,7 +41,6 @@ DEVICE_KEYS = {
     "vars": "Values for the further `{names}` in `alias`.",
 }
 _MAX_SUGGESTIONS = 20
-_PLACEHOLDER = re.compile(r"\{([^{}]*)\}")
 
 
 class DeviceCompiler:
@@ -126,11 +126,7 @@ class DeviceCompiler:
         return device
 
     def _text(self, node: Map, key: str) -> str:
-        value = node.get(key) or ""
-        if isinstance(value, str):
-            return value
-        self._report.add(node.line_of(key), f"{key} needs text; put it in quotes if it starts with {{ or [")
-        return ""
+        return text_of(node, key, self._report)
 
     def _template(self, own: Map, templates: Map) -> Map | None:
         name = self._text(own, "template")
@@ -199,21 +195,8 @@ class DeviceCompiler:
             self._mistakes.add(owner, device, line, message)
 
     def _add_aliases(self, device: str, own: Map, template: Map, lists: Iterable[Sequence[Tag]]) -> None:
-        node = own if "alias" in own else template
-        pattern, line = self._text(node, "alias"), node.line_of("alias")
-        if not pattern:
-            return
-        given, inherited = (section(source, "vars", self._report, "line: L1") for source in (own, template))
-        variables = given.over(inherited)
-        values = {key: self._text(variables, key) for key in variables} | {"device": device}
-        used = _PLACEHOLDER.findall(pattern)
-        if unknown := [key for key in used if key not in values and key != "tag"]:
-            hint = suggest(unknown[0], [*values, "tag"], "add it to the device's `vars`")
-            self._report.add(line, f"alias: device {shown(device)} has no value for {shown(unknown[0])}{hint}")
-        elif "tag" not in used:
-            self._report.add(line, "alias: the pattern needs {tag}, as in plant/{device}/{tag}")
-        else:
-            parts = [_PLACEHOLDER.sub(lambda match: values[match[1]], part) for part in pattern.split("{tag}")]
+        if parts := alias_parts(device, own, template, self._report):
+            line = (own if "alias" in own else template).line_of("alias")
             for name in chain.from_iterable(map(names_of, lists)):
                 self._names.add_alias(name.join(parts), f"{device}.{name}", self._report, line, is_tag=True)
 

@@ -64,6 +64,15 @@ def locate(node: object, keys: Iterable[str | int], line: Line) -> Line:
     return line
 
 
+def text_of(node: Map, key: str, report: Report) -> str:
+    """The text under `key`; empty if there is none."""
+    value = node.get(key) or ""
+    if isinstance(value, str):
+        return value
+    report.add(node.line_of(key), f"{key} needs text; put it in quotes if it starts with {{ or [")
+    return ""
+
+
 def section(parent: Map, key: str, report: Report, example: str) -> Map:
     """The mapping under `key`; an empty one if there is none."""
     value = parent.get(key)

@@ -12,6 +12,7 @@ from pipeline.config.report import Report, shown
 
 _PREFIX = "RINGWAY_"
 _CREDENTIAL_STORE = "/etc/credstore"  # where systemd itself looks, so commands outside the service find them too
+UNSET = "is not set in the environment"
 SECRET_SOURCES = ("file", "env", "credential")
 
 
@@ -44,6 +45,8 @@ def _overridden(node: Map, overrides: list[_Override], report: Report) -> Map:
         elif rest:
             deeper.setdefault(key, []).append(_Override(rest, value, variable))
         else:
+            if node.get(key) not in (None, value):
+                report.note_override(node.line_of(key), variable)
             node.put(key, value or None, variable)
     for key, below in deeper.items():
         if not isinstance(node.get(key), Map):
@@ -59,7 +62,7 @@ def read_secret(reference: Map, directory: Path) -> str:
         raise ValueError("a secret is text in quotes, or one of {file: PATH}, {env: NAME} and {credential: NAME}")
     if source == "env":
         if not os.environ.get(name):
-            raise ValueError(f"the environment variable {name} is not set")
+            raise ValueError(f"the variable {name} {UNSET}")
         return os.environ[name]
     if source == "credential":
         directory = Path(os.environ.get("CREDENTIALS_DIRECTORY", _CREDENTIAL_STORE))

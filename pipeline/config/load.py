@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
+from pipeline.config.aliases import Aliases
 from pipeline.config.devices import DeviceCompiler
 from pipeline.config.document import Map, parse, section
 from pipeline.config.environment import with_overrides
@@ -32,15 +33,14 @@ def load_settings(path: Path) -> GatewaySettings:
     return load_aliases(path)[0]
 
 
-def load_aliases(path: Path) -> tuple[GatewaySettings, dict[str, str]]:
-    """As `load_settings`, with the tag that each alias names. Whether that tag exists goes unchecked."""
+def load_aliases(path: Path) -> tuple[GatewaySettings, Aliases]:
+    """As `load_settings`, with the aliases, which go unchecked."""
     validator = Validator(Report(path), path.absolute().parent, needs_secrets=False)
     with paused_collector():
         settings = _bare_settings(root := _read(path, validator.report), path, validator)
     validator.report.finish()
     assert settings
-    aliases = root["aliases"] if isinstance(root.get("aliases"), Map) else {}
-    return settings, {alias: target for alias, target in aliases.items() if isinstance(target, str)}
+    return settings, Aliases(root)
 
 
 def load_plan(path: Path, state_dir: Path | None = None, needs_secrets: bool = True, memo: Memo | None = None) -> Plan:
@@ -79,7 +79,10 @@ def load_plan(path: Path, state_dir: Path | None = None, needs_secrets: bool = T
         assert settings
         calculated, own = calculated_tags(settings.calculated), own_tags(settings, names.aliases)
     warnings = [str(warning) for warning in report.warnings]
-    return Plan(path.absolute(), settings, devices, names.aliases, calculated, own, warnings=warnings)
+    overridden = [str(note) for note in report.overridden]
+    return Plan(
+        path.absolute(), settings, devices, names.aliases, calculated, own, warnings=warnings, overridden=overridden
+    )
 
 
 def load_device(path: Path, name: str | None) -> Device:

@@ -17,6 +17,7 @@ class Plan:
     calculated: list[Tag] = field(default_factory=list)  # named in full; the address is the expression
     own_tags: list[Tag] = field(default_factory=list)  # memory tags and the status tags of links, named in full
     warnings: list[str] = field(default_factory=list, kw_only=True)  # each with its file and line
+    overridden: list[str] = field(default_factory=list, kw_only=True)  # lines that an environment variable outvotes
     # Filled in by placement.
     calculated_slots: list[int] = field(default_factory=list)
     own_slots: list[int] = field(default_factory=list)

@@ -43,6 +43,7 @@ class Report:
         self.file = str(file)
         self.problems: dict[Problem, None] = {}  # a template's mistake is found once for each of its devices
         self.warnings: dict[Problem, None] = {}
+        self.overridden: list[Problem] = []
 
     def about(self, file: Path) -> "Report":
         other = Report(file)
@@ -58,6 +59,9 @@ class Report:
         """For what does not keep the config from running."""
         if len(self.warnings) < MAX_PROBLEMS:
             self.warnings[self._problem(line, message)] = None
+
+    def note_override(self, line: Line, variable: str) -> None:
+        self.overridden.append(self._problem(line, f"overridden by {variable} in the gateway's environment"))
 
     def _problem(self, line: Line, message: str) -> Problem:
         return Problem(line, 0, message) if isinstance(line, str) else Problem(self.file, line, message)

@@ -1,7 +1,7 @@
 """Which tags a list of patterns picks, and under which name."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -49,6 +49,29 @@ def select(tags: TagList, patterns: Sequence[str], exclude: Sequence[str] = ()) 
         rows = np.flatnonzero(~free[slots])
         excluded = slots[rows[_passing(matcher(*exclude), names[rows])]]
         chosen[excluded], free[excluded] = "", True
+    return chosen
+
+
+def pick(patterns: Iterable[str], known: Mapping[str, str]) -> dict[str, str]:
+    """The entries of `known`, which has each tag under each of its names, that are asked for.
+
+    An exact name is always taken. A wild pattern adds only the tags that are not taken yet.
+    Raises KeyError with a pattern that matches nothing.
+    """
+    chosen: dict[str, str] = {}
+    taken: set[str] = set()
+    for pattern in patterns:
+        if not is_wild(pattern):
+            chosen[pattern] = known[pattern]
+            taken.add(known[pattern])
+            continue
+        matches = name_test(pattern)
+        if not (found := [name for name in known if matches(name)]):
+            raise KeyError(pattern)
+        for name in found:
+            if known[name] not in taken:
+                chosen[name] = known[name]
+                taken.add(known[name])
     return chosen
 
 

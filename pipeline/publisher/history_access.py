@@ -46,6 +46,9 @@ class HistoryReader(Protocol):
 
     whole_until: int  # nobody knows whether a value held past this
 
+    def names(self) -> list[str]:
+        """Of the tags that it has."""
+
     def values(self, name: str, low: int, high: int, reverse: bool = False) -> Iterator[Samples]:
         """A tag's values in order of time, in pieces. Blocks are decompressed only as far as the caller goes."""
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from pipeline.config.environment import UNSET
 from pipeline.config.load import load_plan
 from pipeline.config.memo import Memo
 from pipeline.config.placement import pack
@@ -16,6 +17,11 @@ from pipeline.supervisor import losses
 from pipeline.supervisor.last_good import LastGood
 
 log = logging.getLogger(__name__)
+
+_WHOSE_ENVIRONMENT = (
+    "A reload goes by the environment that the running gateway was started with. "
+    "Restart it with the variable, or give the secret as {file: PATH}."
+)
 
 
 def compile_config(config: Path, sources: Sources, state_dir: Path | None = None, memo: Memo | None = None) -> Plan:
@@ -57,8 +63,13 @@ class ConfigKeeper:
 
     def next_plan(self, config: Path, sources: Sources, state_dir: Path) -> Plan:
         """For a reload. One at a time."""
-        with paused_collector():
-            return self._memo.renewed(partial(compile_config, config, sources, state_dir, self._memo))
+        try:
+            with paused_collector():
+                return self._memo.renewed(partial(compile_config, config, sources, state_dir, self._memo))
+        except UserError as error:
+            if UNSET in str(error):
+                raise UserError(f"{error}\n{_WHOSE_ENVIRONMENT}") from None
+            raise
 
     def accept(self, sources: Sources) -> None:
         """The gateway runs what these files say."""

@@ -228,6 +228,7 @@ class Gateway:
         return {
             "changes": changes,
             "needs_restart": held,
+            "overridden": plan.overridden,
             "refusal": str(needs_force(path, reasons)) if reasons else None,
         }
 
@@ -250,7 +251,7 @@ class Gateway:
         self._log.settings = plan.settings.log
         for warning in plan.warnings:
             log.warning("%s", warning)
-        outcome = {"changes": changes, "needs_restart": held}
+        outcome = {"changes": changes, "needs_restart": held, "overridden": plan.overridden}
         asyncio.get_running_loop().call_soon(release_free_memory)  # once this call has let go of its plan
         log.info("reloaded", extra={"fields": {"event": "reload", **outcome}})
         return outcome

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from typer.testing import CliRunner
 
-from pipeline.cli.main import build_app
+from pipeline.cli.app import build_app
 from pipeline.cli.times import time_range
 from pipeline.config.load import load_plan
 from pipeline.history.schema import history_path
@@ -155,3 +155,26 @@ def test_a_time_of_day_names_the_latest_shift(monkeypatch, since, until, meant):
 def test_mistakes_are_named(config, words, message):
     with pytest.raises(UserError, match=message):
         run(config, *words.split())
+
+
+def test_a_tag_that_is_named_twice_has_two_columns(config):
+    header, *found = rows(config, "plant/temp", "oven.temp", "--until", "2026-01-31T08:01Z", "--every", "1h")
+    assert header == ["time", "plant/temp", "oven.temp"]
+    assert found[-1][1:] == ["180", "180"]
+
+
+@pytest.mark.parametrize(
+    "keys", ["alias: 'site/north/{device}/{tag}'", "template: zoned\n    vars: {zone: north}"], ids=["own", "inherited"]
+)
+def test_the_aliases_that_a_device_gives_are_known(config, keys):
+    other = config.with_name("aliased.yaml")
+    written = config.read_text("utf-8").replace("    tags:", f"    {keys}\n    tags:")
+    other.write_text(written + "templates: {zoned: {alias: 'site/{zone}/{device}/{tag}'}}\n", "utf-8")
+    table = "--until", "2026-01-31T08:01Z", "--every", "1h"
+    header, *found = rows(other, "site/north/oven/*", *table)
+    assert header[1:] == [alias for alias in load_plan(other).aliases if alias.startswith("site/")]
+    assert found == rows(config, "oven.*", *table)[1:]
+    assert rows(other, "site/north/oven/temp") == rows(config, "oven.temp")
+    assert rows(other, "plant/*", *table)[0] == ["time", "plant/temp"]
+    with pytest.raises(UserError, match=r"give 'site/north/\*'"):
+        run(other, "site/north")

@@ -195,6 +195,35 @@ def test_history_as_pages_as_a_trend_and_as_csv(gateway, ann):
     assert "zone" in ann.ask("GET", "/api/trend/oven.speed?start=2026-01-01").body["error"]["message"]
 
 
+def test_a_csv_takes_patterns_and_every_name_of_a_tag(gateway, ann):
+    def tags(query):
+        return {row["tag"] for row in csv.DictReader(io.StringIO(ann.get(f"/api/history.csv?{query}")))}
+
+    assert tags("tag=hall/oven/*") == {"hall/oven/temp"}
+    assert tags("tag=*") == {"oven.temp", "oven.speed"}
+    assert tags("tag=hall/oven/temp&tag=oven.temp") == {"hall/oven/temp", "oven.temp"}
+    assert ann.ask("GET", "/api/history.csv?tag=mill.*").refusal == (404, "not_found")
+    assert gateway.client("cat").ask("GET", "/api/history.csv?tag=*").refusal == (404, "not_found")
+
+
+@pytest.mark.parametrize(
+    ("query", "words"),
+    [
+        ("history.csv?" + "&".join(["tag=oven.temp"] * 180), "tag: 180 are given, and the limit is 100"),
+        ("history.csv", "tag: is missing"),
+        ("history/oven.temp?limit=0", "limit: must be 1 or more"),
+        ("history/oven.temp?limit=99999", "limit: must be 10,000 or less"),
+        ("history/oven.temp?limit=few", "limit: must be a whole number"),
+        ("history/oven.temp?limits=1", "limits: is not a known key"),
+        ("history/oven.temp?cursor=x", "cursor: does not have the right form"),
+        ("history/oven.temp?start=noon", "start: a time needs"),
+    ],
+    ids=range(8),
+)
+def test_a_wrong_query_is_refused_in_plain_words(ann, query, words):
+    assert ann.ask("GET", f"/api/{query}").body["error"]["message"].startswith(words)
+
+
 class Stored:
     """A reader of history that holds these times and values. None is Bad."""
 

@@ -90,3 +90,19 @@ async def test_a_gateway_that_is_renamed_keeps_its_state_and_its_opc_ua_devices(
         result = await reload(gateway, config | {"name": f"{gateway.name}-new"})
     assert result.stdout.splitlines() == ["nothing changed", "not applied until a restart: name, state_dir"]
     assert len(list((tmp_path / "state").iterdir())) == 1
+
+
+def test_a_reload_says_what_the_environment_of_the_gateway_decides(tmp_path):
+    with Gateway(tmp_path, "log: {level: info}", env={"RINGWAY_LOG__LEVEL": "info"}) as gateway:
+        del gateway.env["RINGWAY_LOG__LEVEL"]
+        assert gateway.command("reload").stdout == "nothing changed\n"
+        gateway.configure("log: {level: debug}")
+        line = gateway.path.read_text().splitlines().index("  level: debug") + 1
+        for flags in ((), ("--dry-run",)):
+            told = gateway.command("reload", *flags).stdout.splitlines()[1]
+            assert told == f"{gateway.path}:{line}: overridden by RINGWAY_LOG__LEVEL in the gateway's environment"
+        gateway.configure("mqtt: {username: gateway, password: {env: MQP}}")
+        gateway.env["MQP"] = "abc"
+        refusal = gateway.command("reload").stderr
+        assert "MQP is not set" in refusal
+        assert "the environment that the running gateway was started with" in refusal

@@ -12,6 +12,7 @@ from pipeline.cli.times import TIME, is_age, seconds_of, time_range
 from pipeline.model.errors import UserError
 
 if TYPE_CHECKING:
+    from pipeline.config.aliases import Aliases
     from pipeline.history.reader import Reader
 
 app = typer.Typer()
@@ -79,20 +80,18 @@ def history(
         raise UserError(str(error)) from None
 
 
-def _select(patterns: list[str], stored: list[str], aliases: dict[str, str], path: Path) -> dict[str, str]:
-    """Each tag's own name, under the name that picked it. A pattern picks a tag once, whatever its aliases."""
-    from pipeline.model.selection import is_wild, name_test
+def _select(patterns: list[str], stored: list[str], aliases: "Aliases", path: Path) -> dict[str, str]:
+    """Each tag's own name, under the name that picked it."""
+    from pipeline.model.selection import is_wild, pick
 
-    known = dict(zip(stored, stored, strict=True))
-    known |= {alias: name for alias, name in aliases.items() if name in known}
-    chosen: dict[str, str] = {}
-    for pattern in patterns:
-        found = list(filter(name_test(pattern), known)) if is_wild(pattern) else list(known.keys() & {pattern})
-        if not found:
-            raise UserError(f"{path} holds nothing for {pattern!r}{_advice(pattern, list(known))}")
-        for shown in found:
-            chosen.setdefault(known[shown], shown)
-    return {shown: name for name, shown in chosen.items()}
+    own = dict(zip(stored, stored, strict=True))
+    only = None if any(map(is_wild, patterns)) else set(patterns) - own.keys()
+    try:
+        return pick(patterns, own | aliases.of(own, only))
+    except KeyError as error:
+        [pattern] = error.args
+        advice = _advice(pattern, [*own, *aliases.of(own)])
+        raise UserError(f"{path} holds nothing for {pattern!r}{advice}") from None
 
 
 def _advice(pattern: str, names: list[str]) -> str:

@@ -30,6 +30,8 @@ def reload(
         outcome = gateway.call("reload", config=str(config.absolute()), dry_run=dry_run, force=force)
     for line in outcome["changes"] or ["nothing would change" if dry_run else "nothing changed"]:
         print(printable(line))
+    for line in outcome.get("overridden", ()):
+        print(line)
     if outcome["needs_restart"]:
         print(f"not applied until a restart: {', '.join(outcome['needs_restart'])}")
     if outcome.get("refusal"):

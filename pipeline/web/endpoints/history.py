@@ -12,20 +12,22 @@ from aiohttp import web
 from pydantic import Field
 
 from pipeline.commands.base import Answer
-from pipeline.commands.refusal import Refusal
+from pipeline.commands.refusal import Refusal, malformed
 from pipeline.commands.tags import build_in_turns
 from pipeline.commands.values import built_sizes
 from pipeline.formats.decimals import singles_as_meant
 from pipeline.formats.envelope import envelope
 from pipeline.formats.plain import iso_time, plain_value
 from pipeline.formats.samples import Samples
+from pipeline.model.access import Role
+from pipeline.model.selection import is_wild, pick
 from pipeline.model.types import DataType, is_boxed
 from pipeline.publisher import history_csv
 from pipeline.publisher.history_access import EARLIEST, LATEST, HistoryReader, HistoryStore, UnreadableHistory
 from pipeline.publisher.hub import Hub
 from pipeline.web import shapes
 from pipeline.web.endpoints.tags import readable_slot
-from pipeline.web.routes import Call, Moment, Parameters, Route
+from pipeline.web.routes import Call, Moment, Parameters, Route, Text
 
 T = TypeVar("T")
 
@@ -33,6 +35,7 @@ _HOUR = 3600 * 10**6
 _AT_ONCE = 2  # threads that read
 _PAGE_BYTES = 2**23
 _CSV_PIECE = 2**16  # characters
+_CSV_TAGS = 100
 
 
 class _Span(Parameters):
@@ -57,7 +60,9 @@ class _Trend(_Span):
 
 
 class _Export(_Span):
-    tag: list[str] = Field(min_length=1, max_length=100, description="Give the key once for each tag.")
+    tag: list[Text] = Field(
+        min_length=1, max_length=_CSV_TAGS, description="Give the key once for each tag, or pattern with `*` or `?`."
+    )
 
 
 def history_routes(hub: Hub) -> list[Route]:
@@ -105,8 +110,10 @@ class _History:
         return {"tag": call.name, "unit": unit, "start": start / 1000, "step": (end - start) / points / 1000} | columns
 
     async def export(self, call: Call) -> web.StreamResponse:
-        names = {shown: self._own_name(call, shown) for shown in call.query.tag}
-        pieces = self._csv(names, *call.query.span())
+        names = {shown: self._own_name(call, shown) for shown in call.query.tag if not is_wild(shown)}
+        if has_patterns := any(map(is_wild, call.query.tag)):
+            names = await self._read(partial(self._matching, call, names))
+        pieces = self._csv(names, has_patterns or len(names) > 1, *call.query.span())
         await self._store.flush()
         headers = {"Content-Type": "text/csv; charset=utf-8", "Content-Disposition": "attachment; filename=history.csv"}
         response, loop = web.StreamResponse(headers=headers), asyncio.get_running_loop()
@@ -128,12 +135,25 @@ class _History:
             thread.submit(pieces.close)
             thread.shutdown(wait=False)
 
-    def _csv(self, names: dict[str, str], start: int, end: int) -> Generator[bytes, None, None]:
+    def _matching(self, call: Call, exact: dict[str, str], reader: HistoryReader) -> dict[str, str]:
+        """A pattern sees only the tags that have stored values, and that the user may read."""
+        present, aliases = self._hub.table.slot_of, self._hub.plan.aliases
+        known = {name: name for name in reader.names() if name in present and call.identity.may(Role.READ, name)}
+        known |= {alias: name for alias, name in aliases.items() if name in known} | exact
+        try:
+            names = pick(call.query.tag, known)
+        except KeyError as error:
+            raise Refusal("not_found", f"no tag with history matches {error.args[0][:200]!r}") from None
+        if len(names) > _CSV_TAGS:
+            raise malformed(f"tag: {len(names):,} tags match, and the limit is {_CSV_TAGS}; ask for fewer at a time")
+        return names
+
+    def _csv(self, names: dict[str, str], with_names: bool, start: int, end: int) -> Generator[bytes, None, None]:
         with self._store.reading() as reader:
-            if len(names) == 1:
-                lines = history_csv.one_tag(reader, next(iter(names.values())), start, end)
-            else:
+            if with_names:
                 lines = history_csv.several_tags(reader, names, start, end)
+            else:
+                lines = history_csv.one_tag(reader, next(iter(names.values())), start, end)
             piece = bytearray()
             for line in lines:
                 piece += line.encode()
