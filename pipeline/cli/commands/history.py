@@ -85,7 +85,7 @@ def _select(patterns: list[str], stored: list[str], aliases: "Aliases", path: Pa
     from pipeline.model.selection import is_wild, pick
 
     own = dict(zip(stored, stored, strict=True))
-    only = None if any(map(is_wild, patterns)) else set(patterns) - own.keys()
+    only = None if any(map(is_wild, patterns)) else [name for name in patterns if name not in own]
     try:
         return pick(patterns, own | aliases.of(own, only))
     except KeyError as error:
