@@ -11,6 +11,8 @@ import pytest
 
 from tests.support.gateway import Gateway, free_port, wait_until
 
+_QUIT = 1 << signal.SIGQUIT - 1  # a shell ignores it in a background job, and only a fork inherits that
+
 
 def device(worker):
     tags = {"level": {"address": "hr0", "type": "int16"}}
@@ -33,7 +35,7 @@ def traits(gateway, name):
         "names": (process.name(), process.cmdline()[0]),
         "parent": process.ppid(),
         "leads a session": os.getsid(process.pid) == process.pid,
-        "signals": [status[key] for key in ("SigBlk", "SigIgn")],
+        "signals": [int(status[key], 16) & ~_QUIT for key in ("SigBlk", "SigIgn")],
         "input": str(Path(f"/proc/{process.pid}/fd/0").readlink()),
         "files": sorted({Path(path).name for path in opened if "memfd:" in path or str(gateway.directory) in path}),
         "local sockets": len(process.net_connections("unix")),
@@ -82,9 +84,9 @@ os._exit(0)
 def test_a_spare_is_told_of_its_own_tag_lists_by_name_and_of_others_in_full():
     script = """
 import io, pickle
+from pipeline.supervisor.spares import fork_spares, reducers  # first, or NumPy starts threads
 from pipeline.model.packed_tags import PackedTags
 from pipeline.model.tag import Tag, TagSpec
-from pipeline.supervisor.spares import fork_spares, reducers
 first, later = (PackedTags([Tag("level", "hr0", TagSpec())]) for _ in range(2))
 fork_spares(0, [first])
 pickler = pickle.Pickler(file := io.BytesIO())
