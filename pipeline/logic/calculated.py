@@ -14,8 +14,10 @@ import numpy as np
 from pipeline.config.plan import Plan
 from pipeline.expressions import Expression, parse, tag_of
 from pipeline.expressions.formulas import Formula, Formulas
+from pipeline.model import status
 from pipeline.model.batch import Batch
 from pipeline.model.table import TagTable
+from pipeline.model.types import Mask, Slots
 from pipeline.publisher.hub import Commit, Hub, ReloadDiff, Surface
 
 if TYPE_CHECKING:
@@ -40,6 +42,7 @@ class Calculator(Surface):
         self._bindings = Bindings(hub.table, ())
         self._chained = False  # whether any calculated tag uses another
         self._keeper: Keeper | None = None  # once an expression has had memory
+        self._in_gap: Slots = np.zeros(0, np.intp)  # only a result ends their gap, so an unchanged one is news too
 
     async def prepare(self) -> None:
         self._compile(self.hub.plan, self.hub.table)()
@@ -92,6 +95,7 @@ class Calculator(Surface):
             self._formulas = formulas if listed else None
             self._chained = any(ranks.values())
             self.hub.calculate = self._take if listed else None
+            self.hub.spread_loss = self._spread_loss if listed else None
             if use_memory:
                 use_memory()
 
@@ -102,6 +106,16 @@ class Calculator(Surface):
         self._formulas.touch(batch.slots)
         return self._evaluate()
 
+    def _spread_loss(self, slots: Slots) -> Slots:
+        assert self._formulas
+        marked = np.zeros(len(self.hub.table), np.bool_)
+        marked[slots] = True
+        self._formulas.spread(marked)
+        marked[slots] = False
+        derived = np.flatnonzero(marked & (self.hub.table.status < status.BAD))
+        self._in_gap = np.union1d(self._in_gap, derived)
+        return derived
+
     def _evaluate(self) -> Batch | None:
         if not self._formulas:
             return None
@@ -109,7 +123,12 @@ class Calculator(Surface):
         if self._keeper:
             self._keeper.before_evaluation()
         for results in self._formulas.evaluate():
-            batch = _news(results.batch(table, time.time_ns()), table)
+            batch = results.batch(table, time.time_ns())
+            news = _changed(batch, table)
+            if len(self._in_gap):
+                news |= np.isin(batch.slots, self._in_gap)
+                self._in_gap = np.setdiff1d(self._in_gap, batch.slots, assume_unique=True)
+            batch = batch if np.count_nonzero(news) == len(news) else batch.take(news)
             if len(batch):
                 table.apply(batch)
                 changes.append(batch)
@@ -120,11 +139,11 @@ class Calculator(Surface):
         return Batch.join(changes) if changes else None
 
 
-def _news(batch: Batch, table: TagTable) -> Batch:
-    changed = (table.bits[batch.slots] != batch.bits) | (table.status[batch.slots] != batch.status)
+def _changed(batch: Batch, table: TagTable) -> Mask:
+    changed: Mask = (table.bits[batch.slots] != batch.bits) | (table.status[batch.slots] != batch.status)
     if batch.boxed:
         changed |= [bool(table.boxed.get(slot) != batch.boxed.get(slot)) for slot in batch.slots.tolist()]
-    return batch if np.count_nonzero(changed) == len(changed) else batch.take(changed)
+    return changed
 
 
 def _ranks(names: Mapping[int, list[str]], table: TagTable) -> dict[int, int]:

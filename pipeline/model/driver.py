@@ -222,6 +222,10 @@ class StreamingLink(Link):
     async def subscribe(self, tags: Sequence[Tag], period: float, push: Callable[[Slots, Reading], None]) -> None:
         """Until `close`, call `push` with distinct rows of `tags` and their values, starting with all of them."""
 
+    def heard_at(self) -> float | None:
+        """The `time.monotonic` up to which every change has been pushed, if it is known. A gap then begins there."""
+        return None
+
 
 class Habit(NamedTuple):
     """A way in which real devices misbehave, and a simulator can."""

@@ -19,6 +19,7 @@ from pipeline.model import status
 from pipeline.model.batch import Batch
 from pipeline.model.device import DIAGNOSTIC_TAGS, Device
 from pipeline.model.packed_tags import changed_rows
+from pipeline.model.records import Gap
 from pipeline.model.table import TagTable
 from pipeline.model.types import Slots
 from pipeline.publisher.budget import Budget
@@ -101,6 +102,8 @@ class Hub:
         self.stream = RecordStream(self.table, plan, beginning)
         self.calculate: Stage | None = None  # these two are set while the plan has calculated tags, and alarms
         self.detect_alarms: Sink | None = None
+        # Told of tags that have lost changes. Gives the calculated tags that have too, and emits their next results.
+        self.spread_loss: Callable[[Slots], Slots] | None = None
         self.sinks: list[Sink] = []  # the live consumers, who want current values and may skip some
         self.watches = Watches(self.table)  # for those who care about a few tags
         self.up_to_date: dict[str, Callable[[], bool]] = {}  # by worker: whether the table has what it last read
@@ -171,6 +174,10 @@ class Hub:
         slots = slots[self.table.status[slots] != code]
         if len(slots):
             self.emit(Batch.null(slots, self.table.types[slots], code, when))
+
+    def record_loss(self, slots: Slots, gap: Gap) -> None:
+        """Changes of these tags never reached the publisher, so those of what is calculated from them are lost too."""
+        self.stream.record_loss(np.concatenate([slots, self.spread_loss(slots)]) if self.spread_loss else slots, gap)
 
     def prepare_reload(self, plan: Plan) -> Commit:
         """Work out a reload, on a thread if need be. Nothing changes until the result is called on the event loop."""

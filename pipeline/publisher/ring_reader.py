@@ -152,7 +152,7 @@ class RingReader:
         for device in self._devices.values():
             with_values = device.slots[self._hub.table.status[device.slots] < status.BAD]
             gap = records.Gap(records.GapCause.OVERFLOW, self._outage_began or None, time.time_ns(), None)
-            self._hub.stream.record_loss(with_values, gap)
+            self._hub.record_loss(with_values, gap)
             self._hub.invalidate(with_values, status.BAD_WAITING_FOR_INITIAL_DATA)
 
     def _decode(self, frame: Frame) -> Batch:
@@ -196,7 +196,7 @@ class RingReader:
         elif isinstance(message, ValuesLost):
             slots = message.slots[self._hub.table.device[message.slots] == index].astype(np.intp)
             gap = records.Gap(records.GapCause.OVERFLOW, message.since, time.time_ns(), message.count)
-            self._hub.stream.record_loss(slots, gap)
+            self._hub.record_loss(slots, gap)
         elif isinstance(message, TagCause):
             self._hub.causes.note(index, message.slots.astype(np.intp), message.words)
         elif isinstance(message, LinkState) and index in self._devices:
@@ -204,24 +204,25 @@ class RingReader:
             self._set_link(self._devices[index], message)
 
     def _check_worker(self) -> None:
-        if self._heartbeat.age() > STALE_AFTER:
-            if not self._all_bad:
-                self._give_up(f"worker {self._name} has stopped")
+        if (age := self._heartbeat.age()) > STALE_AFTER:
+            if not self._all_bad:  # one that has ended has no last beat, and is noticed at once
+                self._give_up(f"worker {self._name} has stopped", age if age < math.inf else 0.0)
         elif self._needs_resend:
             self._needs_resend = False
             self._ring.ask_for_resend()
 
-    def _give_up(self, reason: str) -> None:
+    def _give_up(self, reason: str, silent_for: float = 0.0) -> None:
         self._all_bad = self._needs_resend = True
         self._commands.give_up()
         for device in self._devices.values():
-            self._set_link(device, LinkState(0, reason, time.time_ns()))
+            self._set_link(device, LinkState(0, reason, time.time_ns(), silent_for))
 
     def _set_link(self, device: Device, state: LinkState) -> None:
         self._route_writes(device.index, state.token)
         if not state.token:
             self._hub.causes.forget(device.index)
-            self._hub.invalidate(device.slots, status.BAD_NO_COMMUNICATION, state.time)
+            with self._hub.stream.outage_since(state.time - int(state.silent_for * 1e9)):
+                self._hub.invalidate(device.slots, status.BAD_NO_COMMUNICATION, state.time)
         if len(changes := link_batch(self._hub.table, device, state)):
             self._hub.emit(changes)
 

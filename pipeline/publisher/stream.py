@@ -5,7 +5,8 @@ Here, and nowhere after, it is decided what is new, what is a replay, and what w
 
 import logging
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Protocol
 
@@ -58,6 +59,7 @@ class RecordStream:
         self._tags: TagList | None = None
         self._flowing = False
         self._in_gap: Mask = np.zeros(0, bool)  # by slot: marked as lost, which the table does not show
+        self._outage_since: int | None = None
 
     def subscribe(self, consumer: Consumer) -> None:
         self._wanted[consumer] = consumer.wants(self._tag_list(), self._plan)
@@ -90,7 +92,7 @@ class RecordStream:
             keep = keep & (batch.status != status.BAD_WAITING_FOR_INITIAL_DATA)
         if (kept := _rows(batch, keep)) is None or (news := self._without_replays(kept)) is None:
             return None
-        if np.count_nonzero(self._timeline.late(news)):
+        if np.count_nonzero(self._timeline.late(news := self._dated_back(news))):
             return self._placed(news)
         self._timeline.advance(news)
         return news
@@ -98,8 +100,21 @@ class RecordStream:
     def select_derived(self, batch: Batch) -> Batch | None:
         """The same for changes that the publisher has worked out, which are never replays."""
         kept = None if self._recorded is None else _rows(batch, self._recorded[batch.slots])
-        kept = kept and _rows(kept, kept.status != status.BAD_WAITING_FOR_INITIAL_DATA)
-        return kept and self._placed(kept)
+        if kept and np.count_nonzero(waiting := kept.status == status.BAD_WAITING_FOR_INITIAL_DATA):
+            kept = replace(kept, time=np.where(waiting, time.time_ns(), kept.time))  # a new input has no time yet
+        return kept and self._placed(self._dated_back(kept))
+
+    @contextmanager
+    def outage_since(self, since: int) -> Iterator[None]:
+        """Meanwhile a BadNoCommunication is recorded from when the device fell silent, and not from when that showed.
+
+        So no value seems to hold through the wait, and those that a source has kept follow with their own times.
+        """
+        self._outage_since = since
+        try:
+            yield
+        finally:
+            self._outage_since = None
 
     def record(self, *selected: Batch | None) -> None:
         """As one record, so that a poll is not parted from what is calculated from it."""
@@ -181,6 +196,13 @@ class RecordStream:
         if len(batch):
             self._note_time(placed := self._timeline.follow(batch))
             _give(consumer, Values(placed))
+
+    def _dated_back(self, batch: Batch) -> Batch:
+        if self._outage_since is None:
+            return batch
+        return replace(
+            batch, time=np.where(batch.status == status.BAD_NO_COMMUNICATION, self._outage_since, batch.time)
+        )
 
     def _placed(self, batch: Batch) -> Batch:
         placed, set_back = self._timeline.place(batch, now := time.time_ns())

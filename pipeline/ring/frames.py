@@ -36,6 +36,7 @@ class LinkState(NamedTuple):
     token: int  # differs for every connection; 0 while the device is down
     reason: str
     time: int
+    silent_for: float = 0.0  # seconds before `time` in which a device that is down already told nothing
 
 
 class Gap(NamedTuple):

@@ -189,3 +189,49 @@ async def test_a_poll_and_what_is_calculated_from_it_are_one_record(tmp_path, wa
         plant.hub.stream.subscribe(recorder := Recorder(*wanted))
         plant.set(a=2)
         assert recorder.batches[-1] == list(wanted or ("d.a", "twice"))
+
+
+CHAIN = "calculated: {twice: {expression: d.a * 2}, more: {expression: twice + d.b}, other: {expression: d.b}}"
+
+
+@pytest.mark.asyncio
+async def test_a_loss_reaches_what_is_calculated_from_the_tag_and_an_unchanged_result_ends_it(tmp_path):
+    async with publisher(tmp_path, CHAIN) as plant:
+        plant.hub.stream.subscribe(recorder := Recorder())
+        plant.set(a=2, b=1)
+        now = time.time_ns()
+        plant.hub.record_loss(np.array([plant.hub.table.slot_of["d.a"]]), Gap(GapCause.OVERFLOW, now, now, 1))
+        plant.set(a=2)
+        plant.set(a=2)
+        assert {name: recorder.values(name) for name in ("d.a", "twice", "more", "other")} == {
+            "d.a": [2, "BadDataLost", 2],
+            "twice": [4, "BadDataLost", 4],
+            "more": [5, "BadDataLost", 5],
+            "other": [1],
+        }
+
+
+@pytest.mark.asyncio
+async def test_a_calculated_tag_has_a_gap_from_the_reload_until_its_new_input_has_a_value(tmp_path):
+    async with publisher(tmp_path, CHAIN) as plant:
+        plant.hub.stream.subscribe(recorder := Recorder())
+        plant.set(a=2, b=1)
+        reloaded = time.time_ns()
+        await plant.reload(CHAIN, plant.device.replace("hr0,", "hr100,"))
+        plant.set(a=2)
+        assert recorder.values("more") == [5, "BadWaitingForInitialData", 5]
+        assert recorder.changes["more"][1][0] >= reloaded
+
+
+@pytest.mark.asyncio
+async def test_an_outage_is_recorded_from_its_beginning_and_shown_live_from_when_it_was_noticed(tmp_path):
+    async with publisher(tmp_path, CHAIN) as plant:
+        plant.hub.stream.subscribe(recorder := Recorder())
+        began, slot = time.time_ns(), plant.hub.table.slot_of["d.a"]
+        plant.set(at=began, a=2)
+        with plant.hub.stream.outage_since(began + SECOND):
+            plant.hub.invalidate(np.array([slot]), status.BAD_NO_COMMUNICATION, began + 25 * SECOND)
+        assert plant.hub.table.time[slot] == began + 25 * SECOND
+        plant.set(at=began + 9 * SECOND, a=3)
+        for name, value in (("d.a", 3), ("twice", 6)):
+            assert recorder.changes[name][-2:] == [(began + SECOND, "BadNoCommunication"), (began + 9 * SECOND, value)]

@@ -50,6 +50,7 @@ class DeviceTask:
         self._idle: asyncio.Future[None] | None = None
         self._watchdog: asyncio.Timeout | None = None
         self._steps = self._stuck_ticks = 0
+        self._busy_since = 0.0  # when the step began that is under way
         self._progress: tuple[int, ...] = ()
         link.on_gap = lambda: reporter.send(Gap(new_worker=False))
         link.on_tags_changed = self._discover_again
@@ -180,7 +181,7 @@ class DeviceTask:
         connection, reader, writes = self._connection, self._reader, self.writer.waiting
         proven = False
         while connection.why_lost is None:
-            self._steps += 1
+            self._steps, self._busy_since = self._steps + 1, time.monotonic()
             if writes:
                 await self._write()
             if self._is_discovery_due():
@@ -190,6 +191,7 @@ class DeviceTask:
                 self._backoff.reset()
             if seconds and not writes and connection.why_lost is None and not self._is_discovery_due():
                 await self._sleep(seconds)
+                self._busy_since = time.monotonic()
         return connection.why_lost
 
     async def _write(self) -> None:
@@ -208,11 +210,12 @@ class DeviceTask:
 
     def _go_down(self, reason: str) -> None:
         self._connection.note(f"the device is down: {reason}")
+        heard_at = self._reader.heard_at(self._busy_since)
         self._reader.stop()
         for group in self._groups:
             group.restart(0.0)
         self.writer.refuse_all()
-        self._reporter.go_down(reason)
+        self._reporter.go_down(reason, heard_at)
 
     def _show_unpolled(self) -> None:
         for group in self._groups:

@@ -43,6 +43,10 @@ class Poller:
         if not self._groups:
             self._come_up()
 
+    def heard_at(self, busy_since: float) -> float:
+        """A value holds until the request that goes unanswered."""
+        return max([busy_since, *(group.served_at for group in self._groups)])
+
     def stop(self) -> None:
         for group in self._groups:
             group.busy_times.clear()  # whatever was slow may be what failed

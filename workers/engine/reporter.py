@@ -47,10 +47,11 @@ class Reporter:
             self._announce(LinkState(time.monotonic_ns(), "", time.time_ns()))
             self._log.info("connected")
 
-    def go_down(self, reason: str) -> None:
+    def go_down(self, reason: str, heard_at: float) -> None:
+        """`heard_at` is the monotonic time up to which its values are known to be right."""
         self.counters.count("failures", 1)
         if self._state is None or self.token or self._state.reason != reason:
-            self._announce(LinkState(0, reason, time.time_ns()))
+            self._announce(LinkState(0, reason, time.time_ns(), time.monotonic() - heard_at if self.token else 0.0))
             self._log.warning("%s", reason)
 
     def repeat_state(self) -> None:

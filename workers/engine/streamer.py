@@ -43,6 +43,9 @@ class Streamer:
         self._cut_short = False
         self._come_up()
 
+    def heard_at(self, busy_since: float) -> float:
+        return self._link.heard_at() or busy_since
+
     def stop(self) -> None:
         self._subscribed_on, self._failures = None, 0
 

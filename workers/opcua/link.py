@@ -54,6 +54,9 @@ class OpcUaLink(StreamingLink):
         take = partial(members.take, lambda rows, reading: push(rows, dated(rows, reading)))
         await self._stream.subscribe(members.sources, period, take)
 
+    def heard_at(self) -> float | None:
+        return self._stream.emptied_at
+
     async def discover(self) -> list[Tag]:
         settings = self._session.settings
         return await discover(self._unpacker, settings.mirror or _OBJECTS, settings.mirror_writable)

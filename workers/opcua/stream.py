@@ -43,8 +43,13 @@ class Stream:
         self._asked_at = 0.0
         self._cut_at: float | None = None  # up to when the subscriptions of the last connection were heard
 
+    @property
+    def emptied_at(self) -> float | None:
+        """When the server last had nothing more to send for any subscription."""
+        return min((each.emptied_at for each in self._subscriptions), default=None)
+
     def connected(self, resumed: bool) -> None:
-        self._cut_at = min((each.emptied_at for each in self._subscriptions), default=self._cut_at)
+        self._cut_at = self.emptied_at or self._cut_at
         if self._subscriptions and not resumed:
             self._note_gap("the server no longer has the session")
             self._subscriptions = []
