@@ -29,7 +29,7 @@ class Connection(Keeper):
         self.number = 0  # counts the connects that were tried
         self.uses = 0  # requests that this connection has served; whoever makes them counts them
         self.retries = 0
-        self.lost_replies = 0  # of reads that were then answered, but not those that a new connection ignored
+        self.lost_replies = 0  # of writes, and of reads that were then answered unless a new connection ignored them
         self.opened_at = self._settled_at = 0.0
         self.settling = False
         self.why_closed: str | None = None  # it must be opened again
@@ -67,6 +67,7 @@ class Connection(Keeper):
     def drop(self, reason: str) -> None:
         """A write went unanswered, and must not be delivered later."""
         self._missed_reply, self.why_closed = True, reason
+        self.lost_replies += 1
 
     def closed(self, reason: str) -> None:
         self.note(f"closed: {reason}")

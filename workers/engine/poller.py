@@ -27,6 +27,7 @@ class Poller:
         self._unproven: set[Group] = set()  # not yet read since the device was lost
         self._asking: Group | None = None  # its pass is not at a yield
         self._heard_at = 0.0
+        self._lost_replies = 0  # the connection's count, as last seen. Writes between a pass's requests add to it
         self._next_overload_line = 0.0
 
     @property
@@ -107,8 +108,9 @@ class Poller:
         """Make requests of one group until it is read, or something else must go first."""
         if group.requests is None:
             group.requests, group.started = group.scan.requests(), now
+            self._lost_replies = self._connection.lost_replies
         connection, writes, requests, replies = self._connection, self._writes, group.requests, group.replies
-        scan, made, lost = group.scan, 0, connection.lost_replies
+        scan, made = group.scan, 0
         try:
             self._asking = group
             self._allow_run(group, now)
@@ -119,9 +121,9 @@ class Poller:
                     return
                 if scan.earlier:
                     self._take_earlier(group)
-                if lost != connection.lost_replies:
-                    self._count_losses(group, connection.lost_replies - lost, group.made + made)
-                    lost = connection.lost_replies
+                if lost := connection.lost_replies - self._lost_replies:
+                    self._lost_replies += lost
+                    self._count_losses(group, lost, group.made + made)
                 if rows is not None:
                     replies.append((rows, scan.replied_at or time_ns()))
                 if group.replies_overdue:

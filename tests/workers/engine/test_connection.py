@@ -58,6 +58,21 @@ async def test_a_device_whose_lost_replies_keep_its_tags_unread_is_lost(lost, se
         assert plant.seen["d.t0"] == seen
 
 
+@pytest.mark.parametrize("answered", [True, False])
+async def test_so_is_one_whose_unanswered_writes_keep_a_poll_from_ending(answered):
+    tags = {f"t{number}": {} for number in range(10)}
+    async with moody_plant(device("d", tags, poll=0.001)) as (plant, link):
+        await until(plant, "d.t0", 0)
+        link.loses, link.delay = lambda request: request[0] == "write" and not answered, 0.002
+
+        async def keep_writing():
+            for _ in range(20):
+                await plant.write("d.t9", 0)
+
+        await asyncio.gather(keep_writing(), keep_writing())
+        assert (LOST in plant.seen["d.t0"]) != answered
+
+
 async def test_an_unanswered_write_is_not_repeated_and_the_device_stays_good():
     async with moody_plant(device("d", {"a": {}}), loses=lambda request: request[0] == "write") as (plant, link):
         await until(plant, "d.a", 0)
