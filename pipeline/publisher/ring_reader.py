@@ -51,6 +51,7 @@ class RingReader:
         self._tokens: dict[int, int] = {}  # of the devices that are up
         self._all_bad = True  # nothing has come since the worker was last given up
         self._needs_resend = True
+        self._garbled = False  # since the last tick. Asking again at once would bring the same frame, without end
         self._pauses, self._dropped = hub.pauses.count(), self._ring.dropped.load()
         self._backlog_is_cut = self._dropped > 0  # so its last values may be long out of date
         self._made_good = self._dropped  # the drops whose tags have since come
@@ -102,6 +103,7 @@ class RingReader:
             with tracing.span("stream", None, time.time_ns() - int(BEAT_EVERY * 1e9), worker=self._name, **counts):
                 pass
         self._streamed = self._streamed_bad = 0
+        self._garbled = False
         if not self._ring.wants_room.load() and self._ring.empty:
             self._made_good = self._dropped
         if self._ring.empty:
@@ -127,6 +129,7 @@ class RingReader:
             except Exception:
                 log.exception("worker %s sent a frame that makes no sense", self._name)
                 self._counters.undecodable.add(frame.values)
+                self._garbled = True
                 self._obey(frame.device, Gap(new_worker=True))
         self._emit(batches)
         # Not `empty` alone: the worker may have pushed since, and clients would have a turn with the old values.
@@ -207,7 +210,7 @@ class RingReader:
         if (age := self._heartbeat.age()) > STALE_AFTER:
             if not self._all_bad:  # one that has ended has no last beat, and is noticed at once
                 self._give_up(f"worker {self._name} has stopped", age if age < math.inf else 0.0)
-        elif self._needs_resend:
+        elif self._needs_resend and not self._garbled:
             self._needs_resend = False
             self._ring.ask_for_resend()
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from pipeline.model.batch import Batch
-from pipeline.ring.frames import encode_values
+from pipeline.ring.frames import Kind, encode_values
 from pipeline.ring.ring import Producer
 from tests.support.gateway import eventually
 from tests.support.memory_plant import MemoryPlant, device
@@ -58,3 +58,15 @@ async def test_a_frame_whose_doorbell_was_never_rung_is_taken_after_the_next_bea
     plant.reader.tick()
     await eventually(lambda: plant.seen == {"a.t0": [7]})
     plant.reader.close()
+
+
+async def test_after_a_frame_that_makes_no_sense_the_worker_is_asked_again_only_at_the_next_tick(unheard, monkeypatch):
+    plant, asked = plant_of(a=3), []
+    plant.reader.start()
+    monkeypatch.setattr(plant.reader._ring, "ask_for_resend", lambda: asked.append(True))
+    assert Producer(plant.rings.values, unheard).push(Kind.CONTROL, 0, [b"nonsense"], 0)
+    plant.reader.drain()
+    assert not asked
+    plant.reader.tick()
+    plant.reader.close()
+    assert asked == [True]
