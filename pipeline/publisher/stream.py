@@ -60,6 +60,9 @@ class RecordStream:
         self._flowing = False
         self._in_gap: Mask = np.zeros(0, bool)  # by slot: marked as lost, which the table does not show
         self._outage_since: int | None = None
+        self._overtaken = self._overtaken_before = np.zeros(
+            0, np.intp
+        )  # tags with such values since the last beat, and before
 
     def subscribe(self, consumer: Consumer) -> None:
         self._wanted[consumer] = consumer.wants(self._tag_list(), self._plan)
@@ -142,6 +145,9 @@ class RecordStream:
     def caught_up(self) -> None:
         """Every ring is empty, so a gap that a kill makes now did not begin long ago."""
         self._raise_watermark(time.time_ns() - _IN_FLIGHT)
+        if len(self._overtaken) or len(self._overtaken_before):
+            self._end_gaps(np.setdiff1d(self._overtaken_before, self._overtaken))
+            self._overtaken_before, self._overtaken = self._overtaken, self._overtaken[:0]
 
     def prepare_reload(self, draft: TagTable, plan: Plan, changed: Slots, fresh: Slots) -> Callable[[], None]:
         """Runs on a thread. Call the result once the table has switched, and before any other value comes."""
@@ -204,8 +210,19 @@ class RecordStream:
             batch, time=np.where(batch.status == status.BAD_NO_COMMUNICATION, self._outage_since, batch.time)
         )
 
-    def _placed(self, batch: Batch) -> Batch:
-        placed, set_back = self._timeline.place(batch, now := time.time_ns())
+    def _end_gaps(self, slots: Slots) -> None:
+        """No newer value has followed one that a mark overtook, so that one holds now."""
+        slots = slots[self._timeline.in_gap(slots) & (self._table.status[slots] < status.BAD)]
+        if len(slots):
+            now = np.full(len(slots), time.time_ns())
+            self.record(self._timeline.follow(replace(self._table.read(slots), time=now)))
+
+    def _placed(self, batch: Batch) -> Batch | None:
+        if np.count_nonzero(overtaken := self._timeline.overtaken(batch, now := time.time_ns())):
+            self._overtaken = np.union1d(self._overtaken, batch.slots[overtaken])
+            if not len(batch := batch.take(~overtaken)):
+                return None
+        placed, set_back = self._timeline.place(batch, now)
         if set_back:
             self._newest = min(self._newest, now)
             self._tell(Gap(GapCause.CLOCK, now, now, 0))

@@ -5,7 +5,7 @@ A change keeps its source time where that is in order. Else it is late, and one 
 | The tag's last time is                 | A value gets                      | A Bad status gets |
 |----------------------------------------|-----------------------------------|-------------------|
 | a little later, as after a close race  | the last time and a microsecond   | the same          |
-| that of a mark, made while it was held | the same                          | the same          |
+| that of a mark, made while it was held | none: it lies within the gap      | the same          |
 | much later: a slow or a standing clock | the time of its arrival           | the same as above |
 | in the future: a clock was set back    | a new beginning, at the present   | the same as above |
 """
@@ -66,11 +66,21 @@ class Timeline:
         self.advance(placed := replace(batch, time=np.maximum(batch.time, self._next[batch.slots])))
         return placed
 
+    def in_gap(self, slots: Slots) -> Mask:
+        """Whether the last that was recorded of them is a mark."""
+        marked: Mask = self._next[slots] == self._marked[slots] + STEP
+        return marked
+
+    def overtaken(self, batch: Batch, now: int) -> Mask:
+        """The values from well before a mark that was made while they were on their way. No later time is true."""
+        slots, marked = batch.slots, self._marked[batch.slots]
+        before = (self._unheard[slots] <= batch.time) & (batch.time < marked - _A_LITTLE) & (marked <= now + _A_LITTLE)
+        return (batch.status < BAD) & before & self.in_gap(slots)
+
     def place(self, batch: Batch, now: int) -> tuple[Batch, bool]:
         """The batch with its times in order, and whether any of its tags has had to begin anew."""
         earliest, is_value = self._next[batch.slots], batch.status < BAD
-        overtaken = (self._unheard[batch.slots] <= batch.time) & (batch.time < self._marked[batch.slots])
-        far_behind = is_value & (batch.time < earliest - _A_LITTLE) & ~(overtaken & (earliest <= now + _A_LITTLE))
+        far_behind = is_value & (batch.time < earliest - _A_LITTLE)
         set_back = far_behind & (earliest > now + _A_LITTLE)
         anew = np.where(batch.time < now - _A_LITTLE, now, batch.time)
         times = np.where(set_back, anew, np.maximum(np.where(far_behind, now, batch.time), earliest))
@@ -78,7 +88,6 @@ class Timeline:
         return placed, bool(set_back.any())
 
     def _note_marks(self, slots: Slots, times: Times) -> None:
-        after_mark = self._next[slots] == self._marked[slots] + STEP
         after_value = np.maximum(self._next[slots], times - _TO_NOTICE)
-        self._unheard[slots] = np.where(after_mark, self._unheard[slots], after_value)
+        self._unheard[slots] = np.where(self.in_gap(slots), self._unheard[slots], after_value)
         self._marked[slots] = times

@@ -85,14 +85,14 @@ def test_after_a_kill_the_backlog_keeps_its_times_behind_a_mark():
     assert second.changes["d.b"][0] == mark and second.changes["d.b"][1] >= (now, 7)
 
 
-def test_a_replay_that_begins_before_the_mark_of_its_outage_is_not_dated_at_its_arrival():
+def test_a_replay_from_before_the_mark_of_its_outage_is_not_given_a_later_time():
     now = time.time_ns()
     hub, recorder = start(Beginning(now - 600 * SECOND, Watermark()))
     emit(hub, "d.a", 1, now - 100 * SECOND)
     emit(hub, "d.a", 0, mark := now - 75 * SECOND, status.BAD_NO_COMMUNICATION)
     for value, age in (2, 95), (3, 90), (4, 50):
         emit(hub, "d.a", value, now - age * SECOND)
-    assert recorder.changes["d.a"][2:] == [(mark + 1000, 2), (mark + 2000, 3), (now - 50 * SECOND, 4)]
+    assert recorder.changes["d.a"][1:] == [(mark, "BadNoCommunication"), (now - 50 * SECOND, 4)]
 
 
 def test_nor_is_it_if_a_consumer_lost_records_during_the_outage():
@@ -105,7 +105,7 @@ def test_nor_is_it_if_a_consumer_lost_records_during_the_outage():
         patch.setattr(time, "time_ns", lambda: now - 15 * SECOND)
         hub.stream.resume(other, Gap(GapCause.NO_ROOM, now - 16 * SECOND, now - 15 * SECOND, 5))
     emit(hub, "d.a", 2, now - 19 * SECOND)
-    assert recorder.changes["d.a"][-1] == (now - 15 * SECOND + 1000, 2)
+    assert recorder.values("d.a") == [1, "BadNoCommunication"]
 
 
 def test_nor_is_it_if_the_publisher_was_replaced_during_the_outage():
@@ -118,7 +118,10 @@ def test_nor_is_it_if_the_publisher_was_replaced_during_the_outage():
     hub, recorder = start(beginning)
     emit(hub, "d.a", 0, down, status.BAD_NO_COMMUNICATION)
     emit(hub, "d.a", 2, now - 19 * SECOND)
-    assert recorder.changes["d.a"][-1] == (died + 3000, 2)
+    hub.stream.caught_up()
+    assert recorder.changes["d.a"][-1] == (died + 2000, "BadNoCommunication")
+    hub.stream.caught_up()  # nothing newer has come, so that value holds now
+    assert recorder.values("d.a")[-1] == 2 and recorder.changes["d.a"][-1][0] >= now
 
 
 def test_a_slow_clock_cannot_put_a_new_value_before_a_restart():
@@ -150,12 +153,15 @@ def test_a_fast_source_is_no_set_back_and_one_that_reboots_to_the_past_ends_on_i
 
 
 @given(st.lists(st.tuples(st.integers(-3600, 0), st.booleans()), max_size=30))
-def test_times_rise_and_no_change_is_lost_whatever_the_source_says(changes):
+def test_times_rise_and_no_change_is_lost_outside_a_gap_whatever_the_source_says(changes):
     hub, recorder = start()
     now = time.time_ns()
     for number, (seconds, bad) in enumerate(changes):
-        emit(hub, "d.a", number, now + seconds * SECOND + number, status.BAD_TIMEOUT * bad)
-    assert recorder.values("d.a") == ["BadTimeout" if bad else number for number, (_, bad) in enumerate(changes)]
+        before = recorder.values("d.a")
+        emit(hub, "d.a", number, at := now + seconds * SECOND + number, status.BAD_TIMEOUT * bad)
+        if recorder.values("d.a") != [*before, "BadTimeout" if bad else number]:
+            marked, last = recorder.changes["d.a"][-1]
+            assert not bad and recorder.values("d.a") == before and last == "BadTimeout" and at < marked - 2 * SECOND
     assert all(later[0] - earlier[0] >= 1000 for earlier, later in pairwise(recorder.changes["d.a"]))
 
 
