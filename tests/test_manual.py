@@ -123,4 +123,4 @@ def test_a_first_device_as_written(tmp_path, monkeypatch):
         assert re.search(r"oven.temp \d+\.\d Good", subprocess.check_output([sys.executable, "-c", example], text=True))
     assert re.search(r"ABCD +float32 +2.5", printed["read"])
     assert "1/1 devices up" in printed["top"]
-    assert printed["reload"] == "nothing changed\n"
+    assert re.fullmatch(r"nothing changed\n.*overridden by RINGWAY_OPCUA__ENDPOINT.*\n", printed["reload"])

@@ -151,7 +151,7 @@ def nested(depth):
         ({"description": "\ud800"}, "wrong"),
         ({"parameters": {"a": float("nan")}}, "parameters.0.value: needs a finite number"),
         ({"prio": 1}, "prio: is not a key"),
-        ({"priority": 40000}, "32768"),
+        ({"priority": 40000}, "32,768"),
         ({"start_time": "2030-01-01T00:00:00"}, "timezone"),
         ({"parameters": [{"id": "a"}, {"id": "a"}]}, "twice"),
         ({"parameters": [{"id": "a", "value": "x", "type": "Int16"}]}, "parameters.0"),

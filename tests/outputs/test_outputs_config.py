@@ -56,7 +56,7 @@ def load(tmp_path, monkeypatch):
         ("a: {type: vault, tags: [oven.tmp]}", "did you mean 'oven.temp'"),
         ("a: {type: vault, tags: ['acme/*', 'acne/*']}", "'acne/\\*' matches no tag or alias"),
         ("a: {type: vault, tags: ['oven.*.connected']}", "matches no tag or alias"),
-        ("a: {type: vault, token: {env: RINGWAY_TEST_UNSET}}", "outputs.a.token: the environment variable"),
+        ("a: {type: vault, token: {env: RINGWAY_TEST_UNSET}}", "outputs.a.token: the variable .* is not set"),
     ],
 )
 def test_a_mistake_is_named_with_its_line(load, entry, message):
