@@ -16,8 +16,7 @@ class FaultProxy:
         self.server_port = server_port
         self.port = free_port()
         self.sent = []  # the chunks that clients sent
-        self._sockets = []
-        self._threads = []
+        self._links = []  # for each connection: its two sockets, and the two threads between them
         self._listener = None
         self._flowing = threading.Event()
         self._cut = None
@@ -44,13 +43,17 @@ class FaultProxy:
             self._listener = None
         self.hang_up()
         self.heal()
-        while self._threads:
-            self._threads.pop().join()
-        while self._sockets:
-            self._sockets.pop().close()
+        for _, threads in self._links:
+            for thread in threads:
+                thread.join()
+        self._close_ended()
+
+    @property
+    def sockets(self):
+        return [end for ends, _ in self._links for end in ends]
 
     def hang_up(self):
-        for end in list(self._sockets):
+        for end in self.sockets:
             _shut(end)
 
     def hold_replies(self):
@@ -74,11 +77,21 @@ class FaultProxy:
                 except OSError:
                     client.close()
                     continue
-                for end, pump in ((client, self._pass_requests), (server, self._pass_replies)):
+                self._close_ended()
+                ends, pumps = (client, server), (self._pass_requests, self._pass_replies)
+                threads = [threading.Thread(target=pump, args=ends, daemon=True) for pump in pumps]
+                self._links = [*self._links, (ends, threads)]
+                for end, thread in zip(ends, threads, strict=True):
                     end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                    self._sockets.append(end)
-                    self._threads.append(threading.Thread(target=pump, args=(client, server), daemon=True))
-                    self._threads[-1].start()
+                    thread.start()
+
+    def _close_ended(self):
+        """Past 1,024 descriptors in this process, a client that uses `select`, as paho does, cannot connect."""
+        ended = [link for link in self._links if not any(thread.is_alive() for thread in link[1])]
+        self._links = [link for link in self._links if link not in ended]
+        for ends, _ in ended:
+            for end in ends:
+                end.close()
 
     def _pass_requests(self, client, server):
         with suppress(OSError):

@@ -26,7 +26,7 @@ async def test_a_device_that_vanishes_between_polls_is_lost(driver, monkeypatch)
         async with connected(driver, host=HOST, port=proxy.port, timeout=2) as session:
             lost = asyncio.get_running_loop().create_future()
             session.link.on_lost = lost.set_result
-            await eventually(lambda: proxy._sockets)
-            for sock in proxy._sockets:
+            await eventually(lambda: proxy.sockets)
+            for sock in proxy.sockets:
                 pull_cable(sock)
             assert "timed out" in await asyncio.wait_for(lost, 60)

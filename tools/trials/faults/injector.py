@@ -100,7 +100,7 @@ def stepped_clock(directory: Path) -> dict[str, str]:
         "PATH": f"{directory}:{os.environ['PATH']}",
         "LD_PRELOAD": f"{waits}:{library}",
         "FAKETIME_TIMESTAMP_FILE": str(offset),
-        "FAKETIME_CACHE_DURATION": "1",
+        "FAKETIME_NO_CACHE": "1",  # or each process would see a step at a moment of its own
         "FAKETIME_DONT_FAKE_MONOTONIC": "1",
         "NO_FAKE_STAT": "1",
     }

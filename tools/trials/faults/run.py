@@ -112,7 +112,10 @@ class FaultRun:
             return {(each.via, each.tag) for each in evidence.sightings[sightings:]}
 
         await eventually(lambda: written() >= set(setpoints), what="a write to each device")
-        await eventually(lambda: seen() >= wanted, what="each tag to be Good")
+        try:
+            await eventually(lambda: seen() >= wanted)
+        except AssertionError:
+            raise AssertionError(f"not seen Good: {sorted(wanted - seen())}") from None
         await eventually(lambda: any(mark.value > job for mark in evidence.written["m1.mark"]), what="a job")
         await eventually(lambda: any(mark.value > command for mark in evidence.written[COMMANDED]), what="a command")
 
