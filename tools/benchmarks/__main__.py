@@ -3,8 +3,8 @@
 import argparse
 import importlib
 import pkgutil
+import subprocess
 import sys
-import traceback
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -20,19 +20,21 @@ def main() -> None:
     arguments = parser.parse_args()
     if unknown := set(arguments.scenario) - set(names):
         parser.error(f"no scenario {', '.join(unknown)}; there are {', '.join(names)}")
-    broken = []
-    for name in arguments.scenario or names:
-        with TemporaryDirectory(prefix="ringway-bench-") as directory:
-            try:
-                scenario = importlib.import_module(f"{scenarios.__name__}.{name}")
-                columns = getattr(scenario, "COLUMNS", COLUMNS)
-                print(f"\n### {name}\n\n| {' | '.join(columns)} |\n|{'---|' * len(columns)}", flush=True)
-                for row in scenario.run(Bench(Path(directory), arguments.smoke)):
-                    print(row.markdown(), flush=True)
-            except Exception:
-                traceback.print_exc()
-                broken.append(name)
+    if len(chosen := arguments.scenario or names) == 1:
+        return run(chosen[0], arguments.smoke)
+    # A process each, so that none inherits the memory and the open sockets of those before it.
+    command = [sys.executable, "-m", __package__, *["--smoke"] * arguments.smoke]
+    broken = [name for name in chosen if subprocess.run([*command, name], check=False).returncode]
     sys.exit(f"broken: {', '.join(broken)}" if broken else 0)
+
+
+def run(name: str, smoke: bool) -> None:
+    scenario = importlib.import_module(f"{scenarios.__name__}.{name}")
+    columns = getattr(scenario, "COLUMNS", COLUMNS)
+    print(f"\n### {name}\n\n| {' | '.join(columns)} |\n|{'---|' * len(columns)}", flush=True)
+    with TemporaryDirectory(prefix="ringway-bench-") as directory:
+        for row in scenario.run(Bench(Path(directory), smoke)):
+            print(row.markdown(), flush=True)
 
 
 if __name__ == "__main__":
