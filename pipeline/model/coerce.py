@@ -20,7 +20,7 @@ class Refused(Exception):
 def coerce(value: object, code: int, spec: TagSpec) -> Value:
     """`value` as the served type `code`, if that type and the tag's limits hold it. Raises Refused."""
     data_type = element_type(code)
-    if data_type is DataType.UNKNOWN:
+    if not data_type:
         raise Refused(status.BAD_WAITING_FOR_INITIAL_DATA)
     if not code & ARRAY:
         return _coerce_scalar(value, data_type, spec)
@@ -57,18 +57,20 @@ def _check_limits_survive_rounding(served: np.typing.NDArray[np.float64], spec: 
 
 
 def _coerce_scalar(value: object, data_type: DataType, spec: TagSpec) -> bool | int | float | str:
-    if data_type is DataType.STRING and isinstance(value, str):
-        _check_text(value, spec)
-        return value
-    if data_type is DataType.BOOL and isinstance(value, bool):
-        return value
-    if data_type in (DataType.STRING, DataType.BOOL) or isinstance(value, bool) or not isinstance(value, int | float):
+    if (number := _number(data_type)) is None:
+        if data_type is DataType.STRING and isinstance(value, str):
+            _check_text(value, spec)
+            return value
+        if data_type is DataType.BOOL and isinstance(value, bool):
+            return value
         raise Refused(status.BAD_TYPE_MISMATCH)
-    low, high = _range_of(data_type)
+    if isinstance(value, bool) or not isinstance(value, (int, float)):
+        raise Refused(status.BAD_TYPE_MISMATCH)
+    low, high, is_float = number
     # NaN fails every comparison.
     if not low <= value <= high or not _within_limits(value, data_type, spec):
         raise Refused(status.BAD_OUT_OF_RANGE)
-    if data_type.is_float:
+    if is_float:
         return float(value)
     if value != math.floor(value):
         raise Refused(status.BAD_TYPE_MISMATCH)
@@ -76,6 +78,8 @@ def _coerce_scalar(value: object, data_type: DataType, spec: TagSpec) -> bool | 
 
 
 def _within_limits(value: float, data_type: DataType, spec: TagSpec) -> bool:
+    if spec.min is None and spec.max is None:
+        return True
     low = -math.inf if spec.min is None else spec.min
     high = math.inf if spec.max is None else spec.max
     if low <= value <= high:
@@ -95,12 +99,15 @@ def _check_text(text: str, spec: TagSpec) -> None:
 
 
 @cache
-def _range_of(data_type: DataType) -> tuple[float, float]:
+def _number(data_type: DataType) -> tuple[float, float, bool] | None:
+    """A number's least and greatest value, and whether it is a float."""
+    if data_type in (DataType.STRING, DataType.BOOL):
+        return None
     if data_type.is_float:
         largest = float(np.finfo(data_type.dtype).max)
-        return -largest, largest
+        return -largest, largest, True
     limits = np.iinfo(data_type.dtype)
-    return limits.min, limits.max
+    return limits.min, limits.max, False
 
 
 def scale_factors(scale: float) -> tuple[float, float]:

@@ -10,6 +10,7 @@ limit if that is sooner. It travels with the write, and the worker sends nothing
 import asyncio
 import math
 import time
+from collections import defaultdict
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
 from typing import Any, TypeVar
 
@@ -75,14 +76,15 @@ class WriteRouter:
             audit("write", identity.name, identity.via, "BadTooManyOperations", count=len(writes))
             return [status.BAD_TOO_MANY_OPERATIONS] * len(writes)
         results = [status.BAD_TIMEOUT] * len(writes)
-        by_device: dict[int, tuple[list[int], list[Item]]] = {}
+        by_device: dict[int, tuple[list[int], list[Item]]] = defaultdict(lambda: ([], []))
+        may_write_all = identity.role >= Role.WRITE and not identity.write_limits
         for row, (name, value) in enumerate(writes):
             try:
-                device, item = self._check(identity, name, value)
+                device, item = self._check(identity, may_write_all, name, value)
             except Refused as refusal:
                 results[row] = refusal.status
             else:
-                rows, items = by_device.setdefault(device, ([], []))
+                rows, items = by_device[device]
                 rows.append(row)
                 items.append(item)
         try:
@@ -106,20 +108,18 @@ class WriteRouter:
             return _refuse(items, status.BAD_NO_COMMUNICATION)
         return self.senders[device](items, deadline, origin)
 
-    def _check(self, identity: Identity, name: str, value: object) -> tuple[int, Item]:
+    def _check(self, identity: Identity, may_write_all: bool, name: str, value: object) -> tuple[int, Item]:
         table = self._table
         slot = table.slot_of.get(name)
         if slot is None:
             raise Refused(status.BAD_NODE_ID_UNKNOWN)
-        if not identity.may(Role.WRITE, table.names[slot]):
+        if not may_write_all and not identity.may(Role.WRITE, table.names[slot]):
             raise Refused(status.BAD_USER_ACCESS_DENIED)
         spec = table.specs[slot]
         if not spec.writable:
             raise Refused(status.BAD_NOT_WRITABLE)
-        code = int(table.types[slot])
-        checked = coerce(value, code, spec)
-        device = int(table.device[slot])
-        return device, (slot, code, checked)
+        code = table.types.item(slot)
+        return table.device.item(slot), (slot, code, coerce(value, code, spec))
 
 
 async def _refuse(items: list[Item], code: int) -> list[int]:
@@ -142,9 +142,9 @@ async def in_pieces(
 
 def audit_writes(identity: Identity, writes: Sequence[tuple[str, object]], results: Sequence[int]) -> None:
     """One record for each outcome in a call, in pieces that a log line can hold."""
-    by_outcome: dict[int, list[tuple[str, str]]] = {}
+    by_outcome: dict[int, list[tuple[str, str]]] = defaultdict(list)
     for (name, value), code in zip(writes, results, strict=True):
-        by_outcome.setdefault(code, []).append((name[:300], repr(value)[:300]))
+        by_outcome[code].append((name[:300], repr(value)[:300]))
     for code, entries in by_outcome.items():
         for start in range(0, len(entries), 100):
             audit("write", identity.name, identity.via, status.name_of(code), tags=entries[start : start + 100])
