@@ -137,11 +137,6 @@ class Handle:
                 " FOCAS2 port in its Ethernet settings, and that it has a free connection"
             )
         self._number, self._seconds = number.value, seconds
-        self._functions = {
-            name: partial(getattr(self._library, name), self._number)
-            for name in _SIGNATURES | _OPTIONAL
-            if self.has(name)
-        }
         self.broken = False  # the library does not use a handle again once its connection has failed
         self.path = 0  # the selected one; 0 if it must be selected again
         self.called_at = 0.0  # when the last call began
@@ -168,7 +163,7 @@ class Handle:
         if self.abandoned:
             raise LinkError("the connection was given up")
         self.called_at = monotonic()
-        if code := self._invoke(name, arguments) if self.trace else self._functions[name](*arguments):
+        if code := self._invoke(name, arguments):
             if code < 0 and code not in _REFUSALS:
                 self.broken = True
                 raise self._kind_of_loss(code)(f"the control did not answer {name} ({_name(code)})")
@@ -176,8 +171,10 @@ class Handle:
             raise Refused(_REFUSALS.get(code, status.BAD_DEVICE_FAILURE), words)
 
     def _invoke(self, name: str, arguments: tuple[object, ...]) -> int:
-        call: Callable[[], int] = partial(self._functions[name], *arguments)
-        return _traced(trace, name, arguments, call) if (trace := self.trace) else call()
+        function: Callable[..., int] = getattr(self._library, name)
+        if trace := self.trace:
+            return _traced(trace, name, arguments, partial(function, self._number, *arguments))
+        return function(self._number, *arguments)
 
     def _kind_of_loss(self, code: int) -> type[LinkError]:
         """The library has one code for a hang-up and for silence. Only the time that it took tells them apart."""
