@@ -60,9 +60,8 @@ class RecordStream:
         self._flowing = False
         self._in_gap: Mask = np.zeros(0, bool)  # by slot: marked as lost, which the table does not show
         self._outage_since: int | None = None
-        self._overtaken = self._overtaken_before = np.zeros(
-            0, np.intp
-        )  # tags with such values since the last beat, and before
+        # The tags that had a value overtaken by a mark: since the last beat, and in the one before.
+        self._overtaken = self._overtaken_before = np.zeros(0, np.intp)
 
     def subscribe(self, consumer: Consumer) -> None:
         self._wanted[consumer] = consumer.wants(self._tag_list(), self._plan)
@@ -192,7 +191,10 @@ class RecordStream:
 
     def _give_current(self, consumer: Consumer, slots: Slots) -> None:
         slots = slots[self._table.status[slots] != status.BAD_WAITING_FOR_INITIAL_DATA]
-        self._give_own(consumer, replace(self._table.read(slots), time=np.full(len(slots), time.time_ns())))
+        self._give_own(consumer, self._as_of_now(slots))
+
+    def _as_of_now(self, slots: Slots) -> Batch:
+        return replace(self._table.read(slots), time=np.full(len(slots), time.time_ns()))
 
     def _mark(self, consumer: Consumer, slots: Slots, code: int, when: int) -> None:
         """End the last values of tags, which would otherwise seem to hold for ever."""
@@ -214,8 +216,7 @@ class RecordStream:
         """No newer value has followed one that a mark overtook, so that one holds now."""
         slots = slots[self._timeline.in_gap(slots) & (self._table.status[slots] < status.BAD)]
         if len(slots):
-            now = np.full(len(slots), time.time_ns())
-            self.record(self._timeline.follow(replace(self._table.read(slots), time=now)))
+            self.record(self._timeline.follow(self._as_of_now(slots)))
 
     def _placed(self, batch: Batch) -> Batch | None:
         if np.count_nonzero(overtaken := self._timeline.overtaken(batch, now := time.time_ns())):
