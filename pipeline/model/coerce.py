@@ -20,7 +20,7 @@ class Refused(Exception):
 def coerce(value: object, code: int, spec: TagSpec) -> Value:
     """`value` as the served type `code`, if that type and the tag's limits hold it. Raises Refused."""
     data_type = element_type(code)
-    if not data_type:
+    if data_type is DataType.UNKNOWN:
         raise Refused(status.BAD_WAITING_FOR_INITIAL_DATA)
     if not code & ARRAY:
         return _coerce_scalar(value, data_type, spec)

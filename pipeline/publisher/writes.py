@@ -77,10 +77,9 @@ class WriteRouter:
             return [status.BAD_TOO_MANY_OPERATIONS] * len(writes)
         results = [status.BAD_TIMEOUT] * len(writes)
         by_device: dict[int, tuple[list[int], list[Item]]] = defaultdict(lambda: ([], []))
-        may_write_all = identity.role >= Role.WRITE and not identity.write_limits
         for row, (name, value) in enumerate(writes):
             try:
-                device, item = self._check(identity, may_write_all, name, value)
+                device, item = self._check(identity, name, value)
             except Refused as refusal:
                 results[row] = refusal.status
             else:
@@ -108,12 +107,12 @@ class WriteRouter:
             return _refuse(items, status.BAD_NO_COMMUNICATION)
         return self.senders[device](items, deadline, origin)
 
-    def _check(self, identity: Identity, may_write_all: bool, name: str, value: object) -> tuple[int, Item]:
+    def _check(self, identity: Identity, name: str, value: object) -> tuple[int, Item]:
         table = self._table
         slot = table.slot_of.get(name)
         if slot is None:
             raise Refused(status.BAD_NODE_ID_UNKNOWN)
-        if not may_write_all and not identity.may(Role.WRITE, table.names[slot]):
+        if not identity.may(Role.WRITE, table.names[slot]):
             raise Refused(status.BAD_USER_ACCESS_DENIED)
         spec = table.specs[slot]
         if not spec.writable:
