@@ -1,6 +1,7 @@
 """`top` on more tags and alarms than it fetches at once."""
 
 import pytest
+from textual.events import Key
 
 from pipeline.observe.client import StateClient
 from pipeline.observe.top.app import WINDOW, Top
@@ -73,3 +74,14 @@ async def test_an_alarm_far_down_is_acknowledged_and_shelved(gateway):
 def test_the_plain_form_has_the_causes(gateway):
     printed = gateway.command("top", "--once").stdout
     assert "oven.door  BadConfigurationError  unit 1 refuses hr7 with exception 2" in printed
+
+
+async def test_keys_that_come_in_one_burst_act_in_their_order(gateway):
+    app = Top(gateway.control, interval=0.2)
+    async with app.run_test(size=(80, 24)):
+        await shows(app, "1 Bad")
+        for key in ("4", "slash", *"zone07x", "backspace", "7", "enter", "r"):
+            app.post_message(Key(key, key if len(key) == 1 else None))
+        await shows(app, "1 of 10 ")
+        assert app.query_one("#filter").value == "zone077"
+        assert screen(app).index("zone0779") < screen(app).index("zone0770")

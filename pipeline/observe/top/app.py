@@ -11,6 +11,7 @@ from typing import Any, ClassVar
 from rich.text import Text
 from textual.app import App, ComposeResult
 from textual.binding import Binding, BindingType
+from textual.events import Event, Key
 from textual.timer import Timer
 from textual.widgets import Input, Static
 
@@ -89,6 +90,7 @@ class Top(App[None]):
         self._settling: Timer | None = None
         self._asked: tuple[str, Alarm] | None = None  # an action that waits for its comment or time
         self._notice = ""
+        self._keys: asyncio.Queue[Key] = asyncio.Queue()
         self._streams: dict[str, Stream] = {}
         self._sort_column, self._reverse, self._filter = -1, False, ""
         self._upper, self._main = Grid("upper"), Grid("main")
@@ -100,6 +102,24 @@ class Top(App[None]):
 
     def on_mount(self) -> None:
         self._follow_state(self._page)
+        self.run_worker(self._take_keys())
+
+    async def on_event(self, event: Event) -> None:
+        if isinstance(event, Key) and not event.is_forwarded:
+            self._keys.put_nowait(event)
+        else:
+            await super().on_event(event)
+
+    async def _take_keys(self) -> None:
+        """One at a time. Textual would send all of a burst to the widget that has the focus when the first comes."""
+        while True:
+            key = await self._keys.get()
+            path = (self.focused or self.screen).ancestors_with_self
+            await super().on_event(key)
+            for node in 2 * path:  # the key rises to the app, and then so does what its binding has posted
+                passed = asyncio.Event()
+                if node.call_later(passed.set):
+                    await passed.wait()
 
     def on_unmount(self) -> None:
         for stream in self._streams.values():
@@ -262,7 +282,7 @@ class Top(App[None]):
     def _close(self, box: Input) -> None:
         with box.prevent(Input.Changed):
             box.value, box.display = "", False
-        self._main.focus()
+        self.screen.set_focus(self._main)
 
     def _close_filter(self) -> None:
         self._close(self.query_one("#filter", Input))
@@ -286,7 +306,7 @@ class Top(App[None]):
         if event.input.id == "answer" and (asked := self._asked):
             self._close_question()
             self.run_worker(self._act(*asked, event.value.strip()))
-        self._main.focus()
+        self.screen.set_focus(self._main)
 
     async def _act(self, action: str, alarm: Alarm, answer: str) -> None:
         try:

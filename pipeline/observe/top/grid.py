@@ -102,6 +102,14 @@ class Grid(ScrollView, can_focus=True):
     def on_resize(self) -> None:
         self._go_to(self.cursor)
 
+    def watch_show_vertical_scrollbar(self) -> None:
+        """Textual refuses to scroll until a layout has shown the bar, and a key may come before that."""
+        self._go_to(self.cursor)
+
+    def watch_show_horizontal_scrollbar(self) -> None:
+        """It takes the place of the last row."""
+        self._go_to(self.cursor)
+
     def watch_scroll_y(self, old_value: float, new_value: float) -> None:
         """The wheel and the scroll bar take the cursor along, so that no key acts on a row that is out of sight."""
         super().watch_scroll_y(old_value, new_value)
