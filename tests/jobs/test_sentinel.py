@@ -60,7 +60,7 @@ async def test_no_write_leaves_and_no_order_is_acknowledged_until_a_replica_has_
 
         master.kill()
         replica.process.send_signal(signal.SIGCONT)
-        await eventually(lambda: replica.client.info("replication")["role"] == "master")
+        await eventually(replica.is_master)
         await asyncio.sleep(0.3)
         assert cell.writes == [("oven.fan", 1)]  # the new master has no replica yet
         master.options["replicaof"] = f"127.0.0.1 {replica.port}"

@@ -105,7 +105,7 @@ def test_a_job_finishes_across_a_sentinel_failover(tmp_path):
         wait_until(lambda: device.writes)
 
         master.kill()
-        wait_until(lambda: replica.client.info("replication")["role"] == "master")
+        wait_until(replica.is_master)
         master.options["replicaof"] = f"127.0.0.1 {replica.port}"
         master.start()
         device.hr[0] = 600
@@ -113,4 +113,4 @@ def test_a_job_finishes_across_a_sentinel_failover(tmp_path):
         [job] = wait_until(lambda: [it.data["job"] for it in peer.on(EVENTS) if it.data["job"]["state"] == "Ended"][:1])
         assert job["result"] == "successful"
         assert [write.values[0] for write in device.writes] == [1, 2]
-        assert replica.client.info("replication")["role"] == "master"
+        assert replica.is_master()

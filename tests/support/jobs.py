@@ -57,6 +57,12 @@ class RedisServer:
         """A `jobs.redis` section with a key prefix of its own."""
         return {"host": "127.0.0.1", "port": self.port, "prefix": uuid.uuid4().hex}
 
+    def is_master(self):
+        try:
+            return self.client.info("replication")["role"] == "master"
+        except redis.ConnectionError:  # Sentinel throws out the clients of a server that it promotes
+            return False
+
     def _answers(self):
         try:
             return self.client.ping()
