@@ -45,6 +45,11 @@ class Connection(Keeper):
         """Whether the device took this connection and answered nothing on it, so that a longer `settle` may help."""
         return self._missed_reply and self._settled and not self.uses
 
+    @property
+    def setbacks(self) -> int:
+        """Grows whenever a request is made in vain."""
+        return self.retries + self.lost_replies
+
     def set_trace(self, trace: "Trace | None") -> None:
         if trace is not self.trace:
             self.trace = trace

@@ -19,14 +19,17 @@ from pipeline.runtime.tracing import span
 from workers.engine.device_counters import DeviceCounters
 from workers.engine.group import Group, regroup
 from workers.engine.outbox import Outbox
-from workers.engine.poller import Poller
+from workers.engine.poller import OUT_OF_DATE, Poller
 from workers.engine.reporter import Reporter
+from workers.engine.schedule import EARLY
 from workers.engine.streamer import Streamer
 from workers.engine.writer import Writer
 
 Discovered = Callable[[str, list[Tag]], Awaitable[object]]
 
 _BETWEEN_DISCOVERIES = 60.0  # seconds, for a polled device that keeps closing its connection
+_NEXT_TICK = 1.5  # seconds, at the latest
+_STUCK = "the driver did not return from a request"
 
 
 class DeviceTask:
@@ -49,6 +52,7 @@ class DeviceTask:
         self._backoff = Backoff()
         self._idle: asyncio.Future[None] | None = None
         self._watchdog: asyncio.Timeout | None = None
+        self._why_interrupted = ""
         self._steps = self._stuck_ticks = 0
         self._busy_since = 0.0  # when the step began that is under way
         self._progress: tuple[int, ...] = ()
@@ -106,12 +110,25 @@ class DeviceTask:
         self.writer.refuse_expired()
         if isinstance(self._reader, Poller):
             self._reader.tick()
+            if (left := self._reader.fresh_for()) < _NEXT_TICK:
+                asyncio.get_running_loop().call_later(max(left, 0), self._give_up_if_out_of_date, self._reader)
         connection = self._connection
         before, self._progress = self._progress, (self._steps, connection.number, connection.uses, connection.retries)
         stuck = self._watchdog and self._idle is None and not connection.settling and self._progress == before
         self._stuck_ticks = self._stuck_ticks + 1 if stuck else 0
-        if self._watchdog and self._stuck_ticks > 30 + 50 * self.device.settings.timeout:
+        if self._stuck_ticks > 30 + 50 * self.device.settings.timeout:
             self._stuck_ticks = 0
+            self._interrupt(_STUCK)
+
+    def _give_up_if_out_of_date(self, poller: Poller) -> None:
+        if poller.fresh_for() <= EARLY:
+            poller.relearn_durations()
+            self._interrupt(OUT_OF_DATE)
+
+    def _interrupt(self, reason: str) -> None:
+        """Lose the device now, in the middle of whatever it is asked."""
+        if self._watchdog and not self._watchdog.expired():
+            self._why_interrupted = reason
             self._watchdog.reschedule(0)
 
     async def run(self) -> None:
@@ -133,6 +150,7 @@ class DeviceTask:
 
     async def _converse(self, delay: float) -> str:
         """Talk to the device until it is lost, and return why."""
+        self._why_interrupted = _STUCK
         try:
             async with asyncio.timeout(None) as self._watchdog:
                 await self._connect(delay)
@@ -140,7 +158,7 @@ class DeviceTask:
         except LinkError as error:
             return str(error)
         except TimeoutError:
-            return "the driver did not return from a request"
+            return self._why_interrupted
         except Exception as error:
             self._connection.log.exception("the driver failed")
             return f"the driver failed: {error!r}"

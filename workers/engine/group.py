@@ -10,6 +10,7 @@ from pipeline.model.driver import Link, Reading, Rows, Scan
 from pipeline.model.packed_tags import PackedTags
 from pipeline.model.tag import NEVER, Tag
 from pipeline.model.types import Boxed, Slots, Times
+from workers.engine.freshness import Freshness
 from workers.engine.tracker import Tracker
 
 _ONE_TIME = 50_000_000  # nanoseconds; the replies of so short a pass share one time, which makes its frame smaller
@@ -32,6 +33,8 @@ class Group:
         self.busy_times: deque[float] = deque(maxlen=3)  # of the last passes, in their own requests
         self.size = 1  # requests in a pass
         self.lost_before = 0  # replies, in the last pass
+        self.setbacks_at_start = 0  # the connection's count
+        self.freshness = Freshness(period)
         self.end_pass()
 
     def end_pass(self) -> None:
@@ -46,6 +49,7 @@ class Group:
         """Read everything afresh, at once."""
         self.tracker.forget()
         self.due, self.lost_before = now, 0
+        self.freshness.count_from(now)
         self.end_pass()
 
     def take_pass(self, reading: Reading, now: int) -> None:

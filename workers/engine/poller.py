@@ -9,6 +9,7 @@ from pipeline.device_io.connection import Connection
 from pipeline.device_io.whole import make_whole, read_whole
 from pipeline.model.driver import LinkError
 from workers.engine import schedule
+from workers.engine.freshness import REQUESTS_A_LOSS
 from workers.engine.group import Group
 from workers.engine.reporter import Reporter
 from workers.engine.schedule import EARLY
@@ -16,8 +17,8 @@ from workers.engine.schedule import EARLY
 _HELD_AT_MOST = 1_000_000_000  # nanoseconds that a value waits for the rest of its pass, to share a frame with it
 _LONGEST_RUN = 0.05  # seconds in which a scan makes requests and tells of none
 _BETWEEN_DOUBTS = 1.0  # seconds between the probes that closed connections cause
-_REQUESTS_A_LOSS = 10  # of a pass, for each further reply that two passes may lose
 _BETWEEN_OVERLOAD_LINES = 3600.0
+OUT_OF_DATE = "it loses so many replies that its values are out of date; check the link, or raise `attempts`"
 
 
 class Poller:
@@ -26,7 +27,7 @@ class Poller:
         self._groups: list[Group] = []  # fastest first
         self._unproven: set[Group] = set()  # not yet read since the device was lost
         self._asking: Group | None = None  # its pass is not at a yield
-        self._heard_at = 0.0
+        self._last_used = 0.0  # by a poll or a probe, from which the next probe is timed
         self._lost_replies = 0  # the connection's count, as last seen. Writes between a pass's requests add to it
         self._next_overload_line = 0.0
 
@@ -40,7 +41,7 @@ class Poller:
         self._unproven.intersection_update(groups)
 
     async def start(self) -> None:
-        self._unproven, self._heard_at = set(self._groups), monotonic()
+        self._unproven, self._last_used = set(self._groups), monotonic()
         if not self._groups:
             self._come_up()
 
@@ -51,6 +52,17 @@ class Poller:
     def stop(self) -> None:
         for group in self._groups:
             group.busy_times.clear()  # whatever was slow may be what failed
+            group.freshness.end()
+
+    def fresh_for(self) -> float:
+        """Seconds until the device's troubles have kept some values unread for too long."""
+        settings, setbacks = self._connection.settings, self._connection.setbacks
+        deadlines = (each.freshness.deadline(settings, max(each.size, each.made), setbacks) for each in self._groups)
+        return min(deadlines, default=math.inf) - monotonic()
+
+    def relearn_durations(self) -> None:
+        for group in self._groups:
+            group.freshness.relearn()
 
     def resend(self) -> None:
         """Values are read afresh, so that none is older than the request."""
@@ -97,7 +109,7 @@ class Poller:
             await connection.reopen()
             return 0.0
         # A device that closes an unused connection may be one that accepts connections and does nothing else.
-        probe_at = math.inf if probe is None else self._heard_at + (min(probe, _BETWEEN_DOUBTS) if closed else probe)
+        probe_at = math.inf if probe is None else self._last_used + (min(probe, _BETWEEN_DOUBTS) if closed else probe)
         if probe_at - now <= EARLY:
             await self._probe()
             return 0.0
@@ -108,7 +120,7 @@ class Poller:
         """Make requests of one group until it is read, or something else must go first."""
         if group.requests is None:
             group.requests, group.started = group.scan.requests(), now
-            self._lost_replies = self._connection.lost_replies
+            self._lost_replies, group.setbacks_at_start = self._connection.lost_replies, self._connection.setbacks
         connection, writes, requests, replies = self._connection, self._writes, group.requests, group.replies
         scan, made = group.scan, 0
         try:
@@ -139,7 +151,7 @@ class Poller:
             group.made += made
             group.busy += ended - now
             if made:
-                self._heard_at = ended
+                self._last_used = ended
         if group.requests is not requests:
             return
         reading = group.scan.reading()
@@ -171,15 +183,14 @@ class Poller:
         """Each read may succeed in the end, while the timeouts between them leave the other tags long unread."""
         group.lost += count
         lost = group.lost + group.lost_before
-        if lost > 2 * self._connection.settings.attempts + max(group.size, made) // _REQUESTS_A_LOSS:
-            raise LinkError(
-                "it loses so many replies that its values are out of date; check the link, or raise `attempts`"
-            )
+        if lost > 2 * self._connection.settings.attempts + max(group.size, made) // REQUESTS_A_LOSS:
+            raise LinkError(OUT_OF_DATE)
 
     def _finish(self, group: Group) -> None:
         now = monotonic()
         group.duration, group.size = now - group.started, group.made or 1
         group.busy_times.append(group.busy)
+        group.freshness.note_pass(group.started, group.duration, group.setbacks_at_start)
         group.lost_before = group.lost
         group.end_pass()
         group.due, missed = schedule.next_due(group.due, group.period, now + EARLY)
@@ -209,4 +220,4 @@ class Poller:
             self._reporter.counters.count("requests", 1)
             group.take_apart([row], reading, time_ns())
             self._reporter.flush(group)
-        self._heard_at = monotonic()
+        self._last_used = monotonic()
