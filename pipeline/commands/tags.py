@@ -3,6 +3,8 @@
 import asyncio
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import repeat
+from operator import itemgetter
 from typing import Annotated, Any
 
 import numpy as np
@@ -21,7 +23,7 @@ from pipeline.model.batch import Batch
 from pipeline.mqtt.topics import subject_by_name
 from pipeline.publisher.budget import Share
 from pipeline.publisher.hub import Hub
-from pipeline.publisher.writes import MAX_WRITES, in_pieces
+from pipeline.publisher.writes import MAX_WRITES
 from pipeline.runtime.turns import Turn
 
 _FEW = 64  # numbers, whose reply is too small to count
@@ -38,7 +40,7 @@ class _Written(TypedDict):
     value: Any
 
 
-class _Write(Arguments):
+class Writes(Arguments):
     values: Annotated[list[_Written], BeforeValidator(_pairs), Field(min_length=1, max_length=MAX_WRITES)]
 
 
@@ -49,9 +51,10 @@ class Tags(Arguments):
 
 
 def tag_commands(hub: Hub) -> dict[str, Command]:
+    Writes.model_rebuild()  # now, since it takes longer than a write does
     return {
         "tags.read": Command("reads", Tags, partial(_read, hub)),
-        "tags.write": Command("writes", _Write, partial(_write, hub, asyncio.Lock()), changes=True),
+        "tags.write": Command("writes", Writes, partial(_write, hub, asyncio.Lock()), changes=True),
     }
 
 
@@ -59,7 +62,7 @@ def read_tags(hub: Hub, identity: Identity, names: list[str]) -> Batch:
     """A row for each name. A tag that is beyond the user's rights is unknown."""
     need(identity, Role.READ)
     table = hub.table
-    slots = np.array([table.slot_of.get(name, -1) for name in names], np.intp)
+    slots = np.fromiter(map(table.slot_of.get, names, repeat(-1)), np.intp, len(names))
     if not identity.patterns and not np.count_nonzero(slots < 0):
         return table.read(slots)
     known = np.array([slot >= 0 and identity.may(Role.READ, table.names[slot]) for slot in slots.tolist()], np.bool_)
@@ -104,18 +107,18 @@ async def _read(hub: Hub, request: Request, arguments: Tags) -> Answer:
     return {"values": await build_in_turns(request.share, batch, entries)}
 
 
-async def _write(hub: Hub, turn: asyncio.Lock, request: Request, arguments: _Write) -> Answer:
+async def _write(hub: Hub, turn: asyncio.Lock, request: Request, arguments: Writes) -> Answer:
     async def send(items: Sequence[_Written]) -> list[int]:
         table, writes = hub.table, []
         for item in items:
             name, value = item["tag"], item["value"]
-            if isinstance(value, str | list) and (slot := table.slot_of.get(name)) is not None:
+            if isinstance(value, (str, list)) and (slot := table.slot_of.get(name)) is not None:
                 value = from_plain(value, int(table.types[slot]))
             writes.append((name, value))
         return await hub.writes.write(request.identity, writes, request.origin)
 
     names = [item["tag"] for item in arguments.values]
     _keep_to_subject(hub, request, names)
-    codes = await in_pieces(turn, arguments.values, send)
+    codes = await hub.writes.in_pieces(turn, arguments.values, itemgetter("tag"), send)
     results = zip(names, codes, strict=True)
     return {"results": [{"tag": name, "status": code, "name": status.name_of(code)} for name, code in results]}

@@ -3,13 +3,14 @@
 import re
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
+from itertools import repeat
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from pipeline.formats.decimals import singles_as_meant
-from pipeline.model.batch import Batch
+from pipeline.model.batch import Batch, boxed_rows
 from pipeline.model.types import ARRAY, Boxed, DataType, Slots, element_type
 
 TURN_BYTES = 2**19  # of `built_sizes`, which are converted in about one turn of the event loop
@@ -22,8 +23,10 @@ def built_sizes(batch: Batch) -> Slots:
     """About how much memory each row takes while a reply is built."""
     sizes = np.full(len(batch), _ROW_BYTES, np.intp)
     if batch.boxed:
-        known = {slot: _boxed_size(value) for slot, value in batch.boxed.items()}
-        sizes += [known.get(slot, 0) for slot in batch.slots.tolist()]
+        rows = boxed_rows(batch.types).nonzero()[0]
+        sizes[rows] += np.fromiter(
+            map(_boxed_size, map(batch.boxed.get, batch.slots[rows].tolist(), repeat(""))), np.intp
+        )
     return sizes
 
 

@@ -12,7 +12,10 @@ import math
 import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
+from itertools import repeat
 from typing import Any, TypeVar
+
+import numpy as np
 
 from pipeline.auth.audit import audit
 from pipeline.model import status
@@ -20,7 +23,7 @@ from pipeline.model.access import Identity, Role
 from pipeline.model.coerce import Refused, coerce
 from pipeline.model.device import Device
 from pipeline.model.table import NO_DEVICE, TagTable
-from pipeline.model.types import Value
+from pipeline.model.types import Slots, Value
 from pipeline.publisher.deadline import Origin
 from pipeline.ring.pause import PauseDetector
 from pipeline.runtime.tracing import span
@@ -69,6 +72,43 @@ class WriteRouter:
             outcome["succeeded"] = results.count(status.GOOD)
         return results
 
+    async def in_pieces(
+        self,
+        turn: asyncio.Lock,
+        writes: Sequence[T],
+        name_of: Callable[[T], Any],
+        send: Callable[[Sequence[T]], Coroutine[Any, Any, list[int]]],
+    ) -> list[int]:
+        """A long list goes on a piece in each turn of the loop. The next list with this lock waits for that.
+
+        Each device's writes keep their order and go side by side, or every piece would make a command for every device.
+        """
+        if len(writes) <= _PIECE:
+            await turn.acquire()
+            turn.release()
+            return await send(writes)  # queued before the next holder of the turn can run
+        sent = []
+        async with turn:
+            rows = self._rows_by_device(map(name_of, writes))
+            grouped = [writes[row] for row in rows.tolist()]
+            *earlier, last = (grouped[start : start + _PIECE] for start in range(0, len(grouped), _PIECE))
+            for piece in earlier:
+                sent.append(asyncio.create_task(send(piece)))
+                await asyncio.sleep(0)
+        ending = await send(last)
+        codes = np.empty(len(rows), np.int64)
+        codes[rows] = [code for task in sent for code in await task] + ending
+        results: list[int] = codes.tolist()
+        return results
+
+    def _rows_by_device(self, names: Iterable[Any]) -> Slots:
+        """The devices come in the order in which they are first named."""
+        slots = np.fromiter(map(self._table.slot_of.get, names, repeat(-1)), np.intp)
+        devices = np.full(len(slots), NO_DEVICE, np.intp)
+        devices[slots >= 0] = self._table.device[slots[slots >= 0]]
+        _, firsts, numbers = np.unique(devices, return_index=True, return_inverse=True)
+        return firsts[numbers].argsort(kind="stable")
+
     async def _route(
         self, identity: Identity, writes: Sequence[tuple[str, object]], origin: Origin, audited: bool
     ) -> list[int]:
@@ -88,7 +128,8 @@ class WriteRouter:
                 items.append(item)
         try:
             sent = [self._send(device, items, origin) for device, (_, items) in by_device.items()]
-            answers = await asyncio.gather(*sent)
+            # Gathering costs a turn of the loop. A sender that is no future still becomes a task, to keep its place.
+            answers = [await asyncio.ensure_future(sent[0])] if len(sent) == 1 else await asyncio.gather(*sent)
             for (rows, _), codes in zip(by_device.values(), answers, strict=True):
                 for row, code in zip(rows, codes, strict=True):
                     results[row] = code
@@ -123,20 +164,6 @@ class WriteRouter:
 
 async def _refuse(items: list[Item], code: int) -> list[int]:
     return [code] * len(items)
-
-
-async def in_pieces(
-    turn: asyncio.Lock, writes: Sequence[T], send: Callable[[Sequence[T]], Coroutine[Any, Any, list[int]]]
-) -> list[int]:
-    """A long list goes on a piece in each turn of the loop. The next list with this lock waits for that."""
-    *earlier, last = (writes[start : start + _PIECE] for start in range(0, len(writes), _PIECE))
-    sent = []
-    async with turn:
-        for piece in earlier:
-            sent.append(asyncio.create_task(send(piece)))
-            await asyncio.sleep(0)
-    ending = await send(last)  # queued before the next holder of the turn can run
-    return [code for task in sent for code in await task] + ending
 
 
 def audit_writes(identity: Identity, writes: Sequence[tuple[str, object]], results: Sequence[int]) -> None:

@@ -1,4 +1,5 @@
 import asyncio
+from operator import itemgetter
 
 import numpy as np
 
@@ -6,7 +7,6 @@ from pipeline.model import status
 from pipeline.model.access import Identity, Role
 from pipeline.model.batch import Batch
 from pipeline.publisher.hub import Hub, PartialBatch
-from pipeline.publisher.writes import in_pieces
 from tests.support.memory_plant import device, plan_of
 
 
@@ -62,8 +62,23 @@ async def test_each_write_gets_its_own_result_and_is_audited(caplog):
     assert await hub.writes.write(Identity("bob", Role.READ, "test"), writes[:1]) == [status.BAD_USER_ACCESS_DENIED]
 
 
+async def test_a_long_write_across_devices_keeps_each_devices_writes_together_and_in_order():
+    hub, pieces = Hub(plan_of(*(device(name, {"a": {}, "b": {}}) for name in "def"))), []
+    names = ["f.a", "nothing", "d.a", "f.b", "e.a", "d.b"]
+    writes = [(names[row % 6], row) for row in range(3000)]
+
+    async def send(items):
+        pieces.append(items)
+        return [row for _, row in items]
+
+    assert await hub.writes.in_pieces(asyncio.Lock(), writes, itemgetter(0), send) == list(range(3000))
+    assert list(map(len, pieces)) == [1000] * 3
+    in_order = [write for owner in "fnde" for write in writes if write[0].startswith(owner)]
+    assert [write for piece in pieces for write in piece] == in_order
+
+
 async def test_a_long_write_goes_in_pieces_and_the_next_does_not_overtake_it():
-    turn, pieces = asyncio.Lock(), []
+    hub, turn, pieces = Hub(plan_of(device("d", {"a": {}}))), asyncio.Lock(), []
 
     async def send(items):
         pieces.append(items)
@@ -71,5 +86,6 @@ async def test_a_long_write_goes_in_pieces_and_the_next_does_not_overtake_it():
         return items
 
     long, short = list(range(2500)), [2500]
-    assert await asyncio.gather(in_pieces(turn, long, send), in_pieces(turn, short, send)) == [long, short]
+    calls = [hub.writes.in_pieces(turn, writes, lambda _: "d.a", send) for writes in (long, short)]
+    assert await asyncio.gather(*calls) == [long, short]
     assert pieces == [long[:1000], long[1000:2000], long[2000:], short]

@@ -5,6 +5,7 @@ import struct
 from collections.abc import Awaitable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -28,7 +29,7 @@ from pipeline.opcua.encoding.wire import (
 )
 from pipeline.opcua.sessions import Request
 from pipeline.publisher.deadline import Origin
-from pipeline.publisher.writes import MAX_WRITES, WriteRouter, audit_writes, in_pieces
+from pipeline.publisher.writes import MAX_WRITES, WriteRouter, audit_writes
 from pipeline.runtime.turns import Steps
 
 MAX_ELEMENTS = 100_000  # of all the arrays in one request
@@ -80,7 +81,8 @@ def write(space: Space, router: WriteRouter, request: Request) -> Steps[Awaitabl
 
 
 async def _carry_out(space: Space, router: WriteRouter, request: Request, origin: Origin, writes: list[_Write]) -> None:
-    results = await in_pieces(request.session.write_turn, writes, partial(_send, space, router, request, origin))
+    send = partial(_send, space, router, request, origin)
+    results = await router.in_pieces(request.session.write_turn, writes, attrgetter("node"), send)
     request.reply(struct.pack(f"<i{len(results)}I", len(results), *results), EMPTY)
 
 
@@ -88,15 +90,16 @@ async def _send(
     space: Space, router: WriteRouter, request: Request, origin: Origin, writes: Sequence[_Write]
 ) -> list[int]:
     session, table = request.session, space.table
-    results = [_Codes.BadSessionClosed if session.closed else _refusal(space, request, each) for each in writes]
-    refused = [(name_of(each.node), each.value) for each, code in zip(writes, results, strict=True) if code]
-    audit_writes(session.identity, refused, [code for code in results if code])
-    rows = [row for row, code in enumerate(results) if not code]
-    items = []
-    for row in rows:
-        node, _, _, code, value, _ = writes[row]
-        fits = code == table.types.item(table.slot_of[name := name_of(node)])
-        items.append((name, value if fits else _Mismatch(code, value)))
+    results, rows, items, refused = [0] * len(writes), [], [], {}
+    for row, each in enumerate(writes):
+        name = name_of(each.node)
+        if refusal := _Codes.BadSessionClosed if session.closed else _refusal(space, request, each):
+            results[row], refused[row] = refusal, (name, each.value)
+        else:
+            fits = each.code == table.types.item(table.slot_of[name])
+            rows.append(row)
+            items.append((name, each.value if fits else _Mismatch(each.code, each.value)))
+    audit_writes(session.identity, list(refused.values()), [results[row] for row in refused])
     for row, code in zip(rows, await router.write(session.identity, items, origin), strict=True):
         results[row] = code
     return results
