@@ -7,17 +7,18 @@ from collections import Counter
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from itertools import count
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
+from pydantic import ConfigDict
 
 from pipeline.auth.accounts import ANONYMOUS
 from pipeline.auth.audit import audit
 from pipeline.commands.base import TYPE_PREFIX, Arguments, Command, Request, need, parse_arguments
 from pipeline.commands.refusal import Refusal, malformed
-from pipeline.commands.tags import Tags, build_in_turns, read_tags
+from pipeline.commands.tags import Tags, Writes, build_in_turns, read_tags
 from pipeline.commands.values import TURN_BYTES, built_sizes, native_values
 from pipeline.config.sections.messaging import RpcSettings
 from pipeline.formats.pieces import cut
@@ -47,26 +48,40 @@ _KINDS = ("jobs", "writes", "reads", "alarms")
 _EARLIEST_TIME = 10**17  # 1973 in nanoseconds, and far above today in any longer unit
 
 
-class _Heartbeat(Arguments):
+class _Own(Arguments):
+    """Built when the server starts, since that takes longer than a call does."""
+
+    model_config = ConfigDict(defer_build=False)
+
+
+class _Heartbeat(_Own):
     timestamp: Any = None
 
 
-class _Login(Arguments):
+class _Login(_Own):
     user: str
     password: str
 
 
-class _Publish(Arguments):
+class _Publish(_Own):
     event: dict[str, Any]
 
 
-class _Write(Arguments):
-    values: Any
+class _Tags(Tags, _Own):
+    pass
+
+
+class _Write(Writes, _Own):
     time: float | None = None
 
 
-class _Unsubscribe(Arguments):
+class _Unsubscribe(_Own):
     subscription: int
+
+
+@cache
+def _parameters(model: type[Arguments]) -> tuple[str, ...]:
+    return tuple(model.model_fields)
 
 
 class Shared:
@@ -105,8 +120,8 @@ class Client:
             "heartbeat": (_Heartbeat, self._heartbeat),
             "login": (_Login, self._log_in),
             "publish": (_Publish, self._publish),
-            "read": (Tags, self._read),
-            "subscribe": (Tags, self._subscribe),
+            "read": (_Tags, self._read),
+            "subscribe": (_Tags, self._subscribe),
             "unsubscribe": (_Unsubscribe, self._unsubscribe),
             "write": (_Write, self._write),
         }
@@ -146,7 +161,7 @@ class Client:
         if call.method not in self._methods:
             raise Refusal("unknown_method", f"{call.method[:100]!r} is not one of: {', '.join(self._methods)}")
         model, run = self._methods[call.method]
-        names = model.model_fields
+        names = _parameters(model)
         if len(call.parameters) > len(names):
             raise malformed(f"{call.method} takes: {', '.join(names)}")
         given = {name: value for name, value in zip(names, call.parameters, strict=False) if value is not None}
@@ -190,8 +205,7 @@ class Client:
             if not _EARLIEST_TIME <= given.time < 2**63:
                 raise malformed("time: must be nanoseconds since 1970")
             origin = replace(origin, asked=min(origin.asked, self._clock.sent(given.time / 1e9, time.monotonic())))
-        command = self._server.deduplicator.commands["tags.write"]
-        return await self._command(command, parse_arguments(command.arguments, {"values": given.values}), origin)
+        return await self._command(self._server.deduplicator.commands["tags.write"], given, origin)
 
     async def _publish(self, given: _Publish, origin: Origin) -> object:
         identity, event = self._identity(), Event.structured(given.event)

@@ -7,8 +7,8 @@ import asyncio
 import logging
 import time
 from collections import deque
-from collections.abc import Awaitable, Callable
-from contextlib import nullcontext, suppress
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import suppress
 from typing import cast
 
 from pipeline.commands.base import holding
@@ -19,7 +19,7 @@ from pipeline.publisher.deadline import Origin
 from pipeline.publisher.hub import Hub
 from pipeline.runtime.sockets import is_loopback
 from pipeline.runtime.tasks import Tasks
-from pipeline.runtime.turns import Turn, stand_in_line
+from pipeline.runtime.turns import next_turn
 
 log = logging.getLogger(__name__)
 
@@ -46,8 +46,9 @@ class Connection(asyncio.Protocol):
         self._output = bytearray()  # small answers of this turn of the loop, which leave in one system call
         self._paused_at: float | None = None
         self._stopping = False
-        self._starter: asyncio.Task[None] | None = None
-        self._due, self._writable = asyncio.Event(), asyncio.Event()
+        self._starter: Iterator[bool] | None = None
+        self._held = False  # the starter is running, or stands in line
+        self._writable = asyncio.Event()
         self._writable.set()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -57,7 +58,7 @@ class Connection(asyncio.Protocol):
         probe_every = PROBE_LOOPBACK_EVERY if is_local else PROBE_EVERY
         self._backlog = SocketBacklog(transport.get_extra_info("socket"), probe_every)
         if answer := self._admit(self):
-            self._starter = self.tasks.spawn(self._start_calls(answer))
+            self._starter = self._start_calls(answer)
             if not is_local:
                 self.tasks.spawn(self._watch_link())
 
@@ -70,7 +71,7 @@ class Connection(asyncio.Protocol):
             return
         self._input.append((data, self._hub.writes.origin(self._backlog.earliest(), hung_up=self.hung_up)))
         self._input_size += len(data) + 200
-        self._due.set()
+        self._go_on()
         if self._input_size > _READ_AHEAD and self._paused_at is None:
             self._paused_at = self.heard
             self._transport.pause_reading()
@@ -114,9 +115,12 @@ class Connection(asyncio.Protocol):
 
     async def send(self, data: bytes) -> None:
         """Returns once the client has taken most of it. Raises Refusal if its share cannot hold it until then."""
-        with holding(self.share, len(data)) if len(data) > _SMALL else nullcontext():
+        if len(data) <= _SMALL:
             self.write(data)
-            await self.writable()
+            return await self.writable()
+        with holding(self.share, len(data)):
+            self.write(data)
+            return await self.writable()
 
     def end(self, refusal: Refusal) -> None:
         if not self.hung_up.done():
@@ -128,8 +132,6 @@ class Connection(asyncio.Protocol):
     async def finish(self, patience: float) -> None:
         """Start no more calls, and let those in hand end, since a write that has left is not undone."""
         self._stopping = True
-        if self._starter:
-            self._starter.cancel()
         if self.calls:
             await asyncio.wait(self.calls, timeout=patience)
 
@@ -155,56 +157,65 @@ class Connection(asyncio.Protocol):
             self._transport.abort()  # a plain close would wait for ever for a client that does not read
         self._transport.close()
 
-    async def _start_calls(self, answer: Callable[[Call, Origin], Awaitable[None]]) -> None:
-        room = asyncio.Semaphore(CALLS_AT_ONCE)
+    def _go_on(self) -> None:
+        """For when bytes have come or a call has ended. A task in its place would cost each call a turn of the loop."""
+        if self._held or self._stopping or not self._starter:
+            return
+        self._held = True
+        try:
+            stands_in_line = next(self._starter)
+        except Refusal as refusal:
+            self.end(refusal)
+            return
+        if stands_in_line:
+            next_turn(self._take_turn)
+        else:
+            self._held = False
+
+    def _take_turn(self) -> None:
+        self._held = False
+        self._go_on()
+
+    def _start_calls(self, answer: Callable[[Call, Origin], Awaitable[None]]) -> Iterator[bool]:
+        """Yields True to stand in line, and False to wait for bytes or for room."""
 
         async def run(call: Call, origin: Origin) -> None:
             try:
                 await answer(call, origin)
             finally:
                 self.share.release(call.memory)
-                room.release()
 
-        try:
-            while True:
-                data, arrival = await self._next_input()
-                if len(data) > _SMALL:
-                    await stand_in_line()
-                turn = Turn()
-                if not self._framer.buffered:  # a call is as old as its first bytes
-                    origin = arrival
-                unread = self._framer.buffered + len(data)
-                for call in self._framer.feed(data):
-                    await self._make_room(room, call.memory)
-                    if call.memory > _LARGE_CALL:
-                        await stand_in_line()
-                    self.calls.add(task := self.tasks.spawn(run(call, origin)))
-                    task.add_done_callback(self.calls.discard)
-                    origin = arrival
-                    await turn.give_way()
-                self.share.release(2 * (unread - self._framer.buffered))
-        except Refusal as refusal:
-            self.end(refusal)
+        while True:
+            while not self._input:
+                if self._paused_at is None:
+                    yield False
+                else:
+                    self._backlog.not_read_since(self._paused_at)
+                    self._paused_at = None
+                    self._transport.resume_reading()
+            data, arrival = self._input.popleft()
+            self._input_size -= len(data) + 200
+            if len(data) > _SMALL:
+                yield True
+            if not self._framer.buffered:  # a call is as old as its first bytes
+                origin = arrival
+            unread = self._framer.buffered + len(data)
+            for call in self._framer.feed(data):
+                # Large calls run fewer at a time.
+                while len(self.calls) >= CALLS_AT_ONCE or (self.calls and 2 * call.memory > self.share.room):
+                    yield False
+                if not self.share.take(call.memory):
+                    raise _over_budget()
+                if call.memory > _LARGE_CALL:
+                    yield True
+                self.calls.add(task := self.tasks.spawn(run(call, origin)))
+                task.add_done_callback(self._call_ended)
+                origin = arrival
+            self.share.release(2 * (unread - self._framer.buffered))
 
-    async def _make_room(self, room: asyncio.Semaphore, memory: int) -> None:
-        """Large calls run fewer at a time."""
-        await room.acquire()
-        while self.calls and 2 * memory > self.share.room:
-            await asyncio.wait(self.calls, return_when=asyncio.FIRST_COMPLETED)
-        if not self.share.take(memory):
-            raise _over_budget()
-
-    async def _next_input(self) -> tuple[bytes, Origin]:
-        while not self._input:
-            if self._paused_at is not None and not self._stopping:
-                self._backlog.not_read_since(self._paused_at)
-                self._paused_at = None
-                self._transport.resume_reading()
-            self._due.clear()
-            await self._due.wait()
-        data, origin = self._input.popleft()
-        self._input_size -= len(data) + 200
-        return data, origin
+    def _call_ended(self, task: asyncio.Task[None]) -> None:
+        self.calls.discard(task)
+        self._go_on()
 
     async def _watch_link(self) -> None:
         while not self._transport.is_closing():
