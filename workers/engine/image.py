@@ -135,7 +135,7 @@ class _Gather:
             return
         size = first.type.dtype.itemsize
         self._dtype = first.type.dtype.newbyteorder(">")
-        if first.order in ("ABCD", "DCBA") and (np.diff(offsets) == size).all():
+        if first.order in ("ABCD", "DCBA") and not np.count_nonzero(offsets[1:] - offsets[:-1] - size):
             dtype = self._dtype if first.order == "ABCD" else first.type.dtype.newbyteorder("<")
             self._view = image[first.offset : first.offset + size * len(rows)].view(dtype)
         else:
@@ -195,5 +195,10 @@ def _nul(encoding: str) -> bytes:
 
 def encode_numbers(data_type: DataType, order: ByteOrder, value: Value) -> bytes:
     """A number or an array of them, as the device holds it."""
-    dtype = data_type.dtype
-    return _reorder(np.asarray(value, dtype.newbyteorder(">")).tobytes(), dtype.itemsize, order)
+    dtype = _big_endian(data_type)
+    return _reorder(np.asarray(value, dtype).tobytes(), dtype.itemsize, order)
+
+
+@cache
+def _big_endian(data_type: DataType) -> np.dtype[Any]:
+    return data_type.dtype.newbyteorder(">")

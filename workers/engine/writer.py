@@ -15,7 +15,7 @@ from pipeline.model.driver import Closed, Link, NoReply, Reading, Write
 from pipeline.model.tag import Tag
 from pipeline.model.types import DataType, Value, element_type, to_bits
 from pipeline.ring.frames import WriteCommand, WriteResult
-from pipeline.runtime.tracing import span
+from pipeline.runtime import tracing
 from workers.engine.group import Group
 from workers.engine.reporter import Reporter
 
@@ -135,16 +135,20 @@ class Writer:
         for slot, code, value in command.items:
             try:
                 group, row = _find(groups, slot)
-                execution.outcomes.append(
-                    write := await _raw_write(self._connection.link, group.tags[row], code, value)
+                tag = group.tags[row]
+                write = (
+                    await _unscaled(self._connection.link, tag, value) if tag.spec.scaled else Write(tag, code, value)
                 )
+                execution.outcomes.append(write)
                 touched.setdefault(group, {})[row] = write
             except Refused as refusal:
                 execution.outcomes.append(refusal.status)
         return touched
 
     async def _send(self, writes: list[Write], command: WriteCommand) -> None:
-        with span("device write", command.trace, items=len(writes)) as outcome:
+        if not tracing.enabled():
+            return await self._connection.link.write(writes, command.deadline)
+        with tracing.span("device write", command.trace, items=len(writes)) as outcome:
             try:
                 await self._connection.link.write(writes, command.deadline)
             finally:
@@ -171,11 +175,8 @@ def _find(groups: Sequence[Group], slot: int) -> tuple[Group, int]:
     raise Refused(status.BAD_NOT_WRITABLE)  # a reload took the tag away
 
 
-async def _raw_write(link: Link, tag: Tag, code: int, value: Value) -> Write:
-    spec = tag.spec
-    if not spec.scaled:
-        return Write(tag, code, value)
-    code = spec.raw_code
+async def _unscaled(link: Link, tag: Tag, value: Value) -> Write:
+    spec, code = tag.spec, tag.spec.raw_code
     if spec.type is DataType.UNKNOWN:  # only the device knows what the Double must become
         reading = await link.plan([tag]).read()
         if status.is_bad(refusal := int(reading.status[0])):

@@ -4,7 +4,7 @@ Only writes that follow each other both in the batch and in the table are joined
 is written that nobody asked for.
 """
 
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 
 from pipeline.model.driver import Write
@@ -37,8 +37,7 @@ def pack(writes: Sequence[Write], settings: ModbusSettings, apart: Container[str
     steps: list[Step] = []
     last: Step | None = None
     for write in writes:
-        # Parts of registers go first, so that a device that lacks function 22 refuses before anything has changed.
-        own = sorted(_steps_of(write, most), key=lambda step: step.mask == WHOLE)
+        own = _steps_of(write, most)
         joinable = len(own) == 1 and write.tag.name not in apart
         if joinable and last and _join(last, own[0], most[last.table]):
             continue
@@ -49,16 +48,20 @@ def pack(writes: Sequence[Write], settings: ModbusSettings, apart: Container[str
     return steps
 
 
-def _steps_of(write: Write, most: dict[Table, int]) -> Iterator[Step]:
+def _steps_of(write: Write, most: dict[Table, int]) -> list[Step]:
     address, spec = parse(write.tag.address), write.tag.spec
     values, masks = encode(address, spec, write.value)
+    if len(values) <= most[address.table] and masks[0] == masks[-1] == WHOLE:
+        return [Step(address.table, address.start, values, WHOLE, [write])]
     longest = most[address.table] - most[address.table] % extent(address, spec)[1]
     whole_until = len(values) - (masks[-1] != WHOLE)  # only the first and the last register can be shared
-    at = 0
+    steps, at = [], 0
     while at < len(values):
         end = min(at + longest, whole_until) if masks[at] == WHOLE else at + 1
-        yield Step(address.table, address.start + at, values[at:end], masks[at], [write])
+        steps.append(Step(address.table, address.start + at, values[at:end], masks[at], [write]))
         at = end
+    # Parts of registers go first, so that a device that lacks function 22 refuses before anything has changed.
+    return sorted(steps, key=lambda step: step.mask == WHOLE)
 
 
 def _join(last: Step, step: Step, most: int) -> bool:

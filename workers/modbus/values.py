@@ -4,6 +4,7 @@ In the image a register takes two bytes, as on the wire, and a coil takes one. B
 the register as it is after the byte swap of the tag's `order`, and never follow its word swap.
 """
 
+import struct
 from collections.abc import Callable
 from functools import cache, partial
 
@@ -48,8 +49,8 @@ def encode(address: Address, spec: TagSpec, value: Value) -> tuple[list[int], li
         return coils, [0xFFFF] * len(coils)
     if spec.type in _WHOLE_REGISTERS:
         value = bcd.encode(value) if spec.form in bcd.TYPE_NAMES else value
-        words: list[int] = np.frombuffer(encode_numbers(spec.type, spec.order, value), ">u2").tolist()
-        return words, [0xFFFF] * len(words)
+        raw = encode_numbers(spec.type, spec.order, value)
+        return list(struct.unpack(f">{len(raw) // 2}H", raw)), [0xFFFF] * (len(raw) // 2)
     size = extent(address, spec)[0]
     place: Callable[[bytes], bytes]
     if address.bit is not None:
