@@ -10,10 +10,12 @@ from typing import Any
 
 from pydantic import SecretStr
 from redis.asyncio import Redis, Sentinel
+from redis.asyncio.connection import AbstractConnection
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 from redis.commands.core import AsyncScript
 from redis.exceptions import RedisError, ResponseError
+from redis.exceptions import TimeoutError as RedisTimeoutError
 
 from pipeline.config.sections.gateway import GatewaySettings
 from pipeline.config.sections.jobs import RedisSettings, host_and_port
@@ -43,6 +45,20 @@ def redis_errors() -> Iterator[None]:
             raise asyncio.CancelledError
 
 
+class _SendsAtOnce(AbstractConnection):
+    """Under a timeout, the library sends from a new task, which costs each command three turns of the event loop."""
+
+    async def send_packed_command(self, command: Any, check_health: bool = True) -> None:
+        patience, self.socket_timeout = self.socket_timeout, None
+        try:
+            async with asyncio.timeout(patience):
+                await super().send_packed_command(command, check_health)
+        except TimeoutError:
+            raise RedisTimeoutError("Timeout writing to socket") from None
+        finally:
+            self.socket_timeout = patience
+
+
 class RedisConnection:
     def __init__(self, settings: GatewaySettings) -> None:
         assert settings.jobs
@@ -61,6 +77,8 @@ class RedisConnection:
         options |= {"socket_timeout": TIMEOUT, "socket_connect_timeout": TIMEOUT}
         options |= {"encoding_errors": "surrogatepass"}  # a name that is not Unicode finds nothing
         self.redis: Any = self._connect(external, options) if external else _connect_own(settings, options)
+        pool = self.redis.connection_pool
+        pool.connection_class = type(pool.connection_class.__name__, (_SendsAtOnce, pool.connection_class), {})
 
     def _connect(self, server: RedisSettings, options: dict[str, Any]) -> Any:
         if server.tls:
