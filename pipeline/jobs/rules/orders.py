@@ -56,6 +56,16 @@ def _by_name(value: object) -> object:
     return [{"id": name, "value": item} for name, item in value.items()] if isinstance(value, dict) else value
 
 
+def plain_value(value: Plain, type_name: str | None) -> Plain:
+    """Of a parameter, with the numbers that were kept as text."""
+    if value is None or type_name not in _NUMBERS:
+        return value
+    number = float if type_name in ("Float", "Double") else int
+    if isinstance(value, list):
+        return [number(item) if isinstance(item, str) else item for item in value]
+    return number(value) if isinstance(value, str) else value
+
+
 class Parameter(JsonModel):
     """`type` keeps the OPC UA type. Numbers that JSON cannot hold are text, and need it."""
 
@@ -80,12 +90,7 @@ class Parameter(JsonModel):
 
     @property
     def plain(self) -> Plain:
-        if self.value is None or self.type not in _NUMBERS:
-            return self.value
-        number = float if self.type in ("Float", "Double") else int
-        if isinstance(self.value, list):
-            return [number(item) if isinstance(item, str) else item for item in self.value]
-        return number(self.value) if isinstance(self.value, str) else self.value
+        return plain_value(self.value, self.type)
 
     @property
     def text(self) -> str:
@@ -171,8 +176,8 @@ def parse_order(data: object) -> Order:
             raise ValueError(f"it has more than {MAX_ORDER_PARTS:,} parameters, resources, units and descriptions")
         order = Order.model_validate(data)
         # What is stored must be readable again: this bounds nesting, and refuses text that is not Unicode.
-        Order.model_validate_json(order.model_dump_json())
-        if _depth(order.as_json()) > 40:
+        Order.model_validate_json(record := order.model_dump_json(exclude_defaults=True))
+        if _depth(json.loads(record)) > 40:
             raise ValueError("it is nested too deeply")
     except ValidationError as error:
         first = error.errors()[0]
@@ -207,10 +212,12 @@ def _parts(data: object, are_texts: bool = False) -> int:
     return 0
 
 
-def _depth(value: object) -> int:
-    if isinstance(value, dict):
-        value = list(value.values())
-    return 1 + max(map(_depth, value), default=0) if isinstance(value, list) else 0
+def _depth(value: Any) -> int:
+    depth, level = 0, [value]
+    while level:
+        groups = (group.values() if isinstance(group, dict) else group for group in level)
+        depth, level = depth + 1, [item for group in groups for item in group if isinstance(item, (dict, list))]
+    return depth
 
 
 def storable(text: str) -> str:

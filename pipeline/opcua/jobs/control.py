@@ -183,7 +183,7 @@ class JobControl(Surface):
 
 
 def _is_large(job: Job) -> bool:
-    return footprint(job.order.model_dump_json(exclude_defaults=True)) > _LARGE_RECORD
+    return footprint(job.order.model_dump_json(exclude_unset=True)) > _LARGE_RECORD
 
 
 def _is_large_response(response: Response) -> bool:

@@ -6,17 +6,19 @@ import uuid
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from datetime import datetime
+from functools import partial
 from typing import Any
 
 from asyncua import ua
-from asyncua.ua.ua_binary import struct_to_binary, variant_to_binary
+from asyncua.ua.ua_binary import Primitives, struct_to_binary, variant_to_binary
 
 from pipeline.config.recipe import Recipe
 from pipeline.formats.decimals import as_meant
 from pipeline.jobs.rules.job import Job, Response
-from pipeline.jobs.rules.orders import Order, Parameter, Plain, parse_order
+from pipeline.jobs.rules.orders import Order, Parameter, Plain, parse_order, plain_value
 from pipeline.jobs.rules.states import JobError, Refusal, State
-from pipeline.opcua.jobs.model import CHOICES, STRUCTURES, StructureField
+from pipeline.opcua.encoding.wire import INT32
+from pipeline.opcua.jobs.model import CHOICES, STRUCTURES
 
 _INFERRED = {bool: "Boolean", int: "Int64", float: "Double"}
 
@@ -102,10 +104,14 @@ def _to_unit(unit: Mapping[str, Any]) -> ua.EUInformation:
 
 
 _READERS: dict[str, Callable[[Any], Any]] = {"LocalizedText": _from_text, "EUInformation": _from_unit}
-_WRITERS: dict[str, Callable[[Any], Any]] = {
-    "LocalizedText": _to_text,
-    "EUInformation": _to_unit,
-    "DateTime": datetime.fromisoformat,
+_WRITERS: dict[str, Callable[[Any], bytes]] = {
+    "String": Primitives.String.pack,
+    "DecimalString": Primitives.String.pack,
+    "Int16": Primitives.Int16.pack,
+    "UInt32": Primitives.UInt32.pack,
+    "LocalizedText": lambda text: struct_to_binary(_to_text(text)),
+    "EUInformation": lambda unit: struct_to_binary(_to_unit(unit)),
+    "DateTime": lambda text: Primitives.DateTime.pack(datetime.fromisoformat(text)),
 }
 
 
@@ -119,6 +125,28 @@ def _to_json(structure: Any) -> dict[str, Any]:
             read = _to_json if field.type in STRUCTURES else _READERS.get(field.type)
             data[field.key] = _each(read, value) if read else value
     return data
+
+
+def _to_binary(name: str, data: Mapping[str, Any]) -> bytes:
+    """Straight from the JSON, with no object for each of an order's parts."""
+    parts, mask, bit = [b""], 0, 1
+    for _, kind, is_array, optional, key in STRUCTURES[name].fields:
+        value = data.get(key)
+        if optional:
+            mask, bit = mask if value is None else mask | bit, bit << 1
+            if value is None:
+                continue
+        if kind == "BaseDataType":
+            declared = data.get("type")
+            parts.append(variant_to_binary(_to_variant(plain_value(value, declared), declared)))
+        elif value is None:
+            parts.append(INT32.pack(0))  # an empty array, text or path
+        else:
+            write = _WRITERS.get(kind) or partial(_to_binary, kind)
+            parts += (INT32.pack(len(value)), *map(write, value)) if is_array else (write(value),)
+    if bit > 1:
+        parts[0] = INT32.pack(mask)
+    return b"".join(parts)
 
 
 def _state(state: State) -> list[dict[str, Any]]:
@@ -147,14 +175,15 @@ class Converter:
         if response is None:
             return self._packed("ISA95JobResponseDataType", {})
         job = response.job
-        result = Parameter(id="JobResult", value=CHOICES["JobResult"].names.index(job.result.title()), type="Int32")
+        result = {"id": "JobResult", "value": CHOICES["JobResult"].names.index(job.result.title()), "type": "Int32"}
+        values = {"JobResult": result} | {name: item.as_json() for name, item in response.values.items()}
         data = {
             "id": job.id,
             "description": {"text": job.reason} if job.reason else None,
             "start_time": job.started_at and job.started_at.isoformat(),
             "end_time": job.ended_at and job.ended_at.isoformat(),
             "state": _state(job.state),
-            "values": [item.as_json() for item in {result.id: result, **response.values}.values()],
+            "values": list(values.values()),
         }
         return self._packed("ISA95JobResponseDataType", data)
 
@@ -171,17 +200,4 @@ class Converter:
         return self._packed("ISA95WorkMasterDataType", data)
 
     def _packed(self, name: str, data: Mapping[str, Any]) -> ua.ExtensionObject:
-        return packed(self._build(name, data))
-
-    def _build(self, name: str, data: Mapping[str, Any]) -> Any:
-        fields = [field for field in STRUCTURES[name].fields if data.get(field.key) is not None]
-        return self._classes[name](**{field.name: self._value(field, data) for field in fields})
-
-    def _value(self, field: StructureField, data: Mapping[str, Any]) -> Any:
-        value = data[field.key]
-        if field.type == "BaseDataType":
-            parameter = Parameter(id="-", value=value, type=data.get("type"))
-            return _to_variant(parameter.plain, parameter.type)
-        if field.type in STRUCTURES:
-            return _each(lambda item: self._build(field.type, item), value)
-        return _each(_WRITERS[field.type], value) if field.type in _WRITERS else value
+        return ua.ExtensionObject(ua.typeid_by_extension_objects[self._classes[name]], _to_binary(name, data))

@@ -150,6 +150,8 @@ class Methods:
         if isinstance(found := self._space.find(identity, as_node(call.ObjectId)), int):
             raise ua.UaStatusCodeError(found)
         methods = self._methods_of(call.ObjectId)
+        if binding and any(method.NodeId == call.MethodId for method in methods):
+            return call.MethodId
         types = self._targets(call.ObjectId, _Ids.HasTypeDefinition)
         owners = [owner for each in types for owner in self._store.lineage(each.NodeId)]
         known = methods + [method for owner in owners for method in self._methods_of(owner)]
