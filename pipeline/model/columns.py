@@ -36,3 +36,11 @@ def as_range(slots: Slots) -> Slots | slice:
     if count <= 256 or slots.item(-1) - (first := slots.item(0)) != count - 1:
         return slots
     return slots if np.count_nonzero(slots[1:] <= slots[:-1]) else slice(first, first + count)
+
+
+def distinct(column: NDArray[Any]) -> NDArray[Any]:
+    """Its integers in rising order, each once. They mostly are already, and then `np.unique` takes far longer."""
+    if not np.count_nonzero(column[1:] <= column[:-1]):
+        return column
+    column = np.sort(column)
+    return column[np.concatenate([[True], column[1:] != column[:-1]])]

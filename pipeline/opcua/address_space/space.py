@@ -50,6 +50,15 @@ _VARIANT_TYPES = {
     _Ids.MinimumSamplingInterval: _Type.Double,
     _Ids.Historizing: _Type.Boolean,
 }
+_COMMON = {  # the attributes that every node has
+    _Ids.NodeId,
+    _Ids.NodeClass,
+    _Ids.BrowseName,
+    _Ids.DisplayName,
+    _Ids.Description,
+    _Ids.WriteMask,
+    _Ids.UserWriteMask,
+}
 _NUMBERS = {kind.value for kind in DataType if kind.is_number or kind is DataType.UNKNOWN}
 _NO_PARTIAL_WRITES = 1 << 10  # WriteFullArrayOnly, a bit of AccessLevelEx
 
@@ -171,6 +180,16 @@ class Space:
         if guard := self.namespace_guards.get(stored.NamespaceIndex):
             return guard(identity, stored)
         return stored not in self.guards or self.guards[stored](identity)
+
+    def status_of(self, identity: Identity, node_id: ua.NodeId, attribute: int) -> int:
+        """What `read` would give, without making the value where that can be helped."""
+        if attribute in _COMMON:
+            if isinstance(found := self.find(identity, as_node(node_id)), int):
+                return found
+            if found.kind != STORED:
+                return status.GOOD
+        code = self.read(identity, node_id, attribute).StatusCode
+        return status.GOOD if code is None else int(code.value)
 
     def read(self, identity: Identity, node_id: ua.NodeId, attribute: int) -> ua.DataValue:
         """Any attribute but a tag's Value, which is packed from the table's columns."""

@@ -19,7 +19,7 @@ from asyncua import ua
 from numpy.typing import NDArray
 
 from pipeline.model.batch import Batch
-from pipeline.model.columns import all_are, as_range, condensed
+from pipeline.model.columns import all_are, as_range, condensed, distinct
 from pipeline.model.status import BAD
 from pipeline.model.table import TagTable
 from pipeline.model.types import Slots
@@ -40,7 +40,7 @@ class ItemEngine:
         self.table = table
         self.items = Items()
         self.queues: dict[int, Queues] = {}  # by owner
-        self._links: dict[int, set[int]] = {}  # triggering row to the ids of the items that it reports
+        self._links: dict[int, NDArray[np.uint32]] = {}  # triggering row to the ids of the items that it reports
         self._held: dict[int, list[Slots]] = {}  # by tick
         self._ticks: list[int] = []
         self.put_off: deque[Slots] = deque()
@@ -99,7 +99,7 @@ class ItemEngine:
         """Sample the items whose held changes are due. Every batch in the table must have been offered."""
         items, due = self.items, []
         while self._ticks and self._ticks[0] * _TICK <= now:
-            rows = np.unique(np.concatenate(self._held.pop(heapq.heappop(self._ticks))))
+            rows = distinct(np.concatenate(self._held.pop(heapq.heappop(self._ticks))))
             rows = rows[rows < len(items.held)]
             rows = rows[items.held[rows] & (items.due[rows] <= now + _TICK / 100)]
             items.put("due", rows, np.maximum(items.due[rows], now - 2 * _TICK) + _PACE * items.interval[rows])
@@ -114,19 +114,20 @@ class ItemEngine:
         else:
             self.read(rows)
 
-    def restart(self, rows: Slots) -> None:
+    def restart(self, rows: Slots | slice) -> None:
         """Make the next sample of each pass its filter."""
         self.items.last_type[rows] = NEVER_SENT
         self.items.put("due", rows, 0)
 
     def read(self, rows: Slots) -> None:
         """Sample the current values of enabled tag items."""
-        items = self.items
-        lost = (items.owed[rows] > 1) & (items.queue_size[rows] > 1)
-        items.held[rows], items.owed[rows] = False, 0
-        enabled = (items.slot[rows] != NO_SLOT) & (items.mode[rows] != DISABLED)
-        rows, lost = rows[enabled], rows[enabled & lost]
         if not len(rows):
+            return
+        items, where = self.items, as_range(rows)
+        enabled = (items.slot[where] != NO_SLOT) & (items.mode[where] != DISABLED)
+        lost = rows[enabled & (items.owed[where] > 1) & (items.queue_size[where] > 1)]
+        items.held[where], items.owed[where] = False, 0
+        if not len(rows := rows[enabled]):
             return
         items.last_type[lost] = NEVER_SENT  # the loss is told even if the tag is back at its old value
         values = keep_changes(items, self._values(self.table.read(items.slot[rows]), rows, None))
@@ -156,7 +157,7 @@ class ItemEngine:
                 queues.ready.add(part.take(reporting))
                 queues.parked.add(part.take(~reporting))
             if self._links and (firing := part.keys[items.triggers[rows]].tolist()):
-                linked = np.array(list(set().union(*(self._links[row] for row in firing))), np.uint32)
+                linked = np.concatenate([self._links[row] for row in set(firing)])
                 _move(queues.parked, queues.ready, items.find(linked, owner)[0])
             queues.grown()
             if queues.ready:
@@ -165,10 +166,11 @@ class ItemEngine:
     def set_mode(self, owner: int, rows: Slots, mode: int) -> Slots:
         """Returns the rows that were disabled until now. They want a first sample."""
         items, queues = self.items, self.queues[owner]
-        rows = np.unique(rows[items.mode[rows] != mode])
-        enabled: Slots = rows[items.mode[rows] == DISABLED]
-        items.mode[rows] = mode
-        items.reindex(rows if mode == DISABLED else enabled)
+        rows = distinct(rows[items.mode[rows] != mode])
+        where = as_range(rows)
+        enabled: Slots = rows[items.mode[where] == DISABLED]
+        items.mode[where] = mode
+        items.reindex(where if mode == DISABLED else enabled)
         if mode == DISABLED:
             self.discard(owner, rows)
         elif mode == SAMPLING:
@@ -200,13 +202,13 @@ class ItemEngine:
         self.queues[owner].pay(-int(self.items.cost[rows].sum()))
         self.items.release(rows)
 
-    def links_of(self, row: int) -> set[int]:
-        """The ids of the items that this one triggers, to be changed in place."""
-        self.items.triggers[row] = True
-        links = self._links.setdefault(row, set())
-        ids = np.array(list(links), np.uint32)
-        links.difference_update(ids[~self.items.find(ids, int(self.items.owner[row]))[1]].tolist())
-        return links
+    def links_of(self, row: int) -> NDArray[np.uint32]:
+        """The ids of the items that this one triggers, without those that have been deleted."""
+        ids = self._links.get(row, np.zeros(0, np.uint32))
+        return ids[self.items.find(ids, int(self.items.owner[row]))[1]]
+
+    def set_links(self, row: int, ids: NDArray[np.uint32]) -> None:
+        self.items.triggers[row], self._links[row] = True, ids
 
     def _hold(self, rows: Slots) -> None:
         if not len(rows):

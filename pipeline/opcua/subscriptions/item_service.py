@@ -7,11 +7,13 @@ import struct
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import filterfalse
 from typing import Any
 
 import numpy as np
 from asyncua import ua
 
+from pipeline.model.columns import distinct
 from pipeline.model.types import Slots
 from pipeline.opcua.address_space.space import Space
 from pipeline.opcua.encoding.wire import EMPTY, as_node
@@ -81,7 +83,8 @@ class ItemServices:
                 yield
             turns.append(reader.items(min(_ITEMS_A_TURN, left), namespace))
             left -= len(turns[-1].parameters)
-            nodes = (each if isinstance(each, str) else as_node(each.node_id) for each in turns[-1].targets)
+            strangers = filterfalse(self._space.table.slot_of.__contains__, turns[-1].targets)
+            nodes = (each if isinstance(each, str) else as_node(each.node_id) for each in strangers)
             yield from self._space.ready_to_find(request.session.identity, nodes)
         subscription = self._own(request.session, number)
         subscription.edits += 1
@@ -116,8 +119,9 @@ class ItemServices:
         reader = wire.ItemReader(request.data)
         began, parts = time.time_ns(), []
         for subscription, rows, codes in self._items_in_turns(request.session, reader.unpack("<I")[0], reader):
-            unique, firsts = np.unique(rows, return_index=True)
-            codes[np.delete(np.flatnonzero(codes == 0), firsts)] = _Codes.BadMonitoredItemIdInvalid
+            if len(unique := distinct(rows)) < len(rows):
+                firsts = np.unique(rows, return_index=True)[1]
+                codes[np.delete(np.flatnonzero(codes == 0), firsts)] = _Codes.BadMonitoredItemIdInvalid
             self._registry.remove_items(subscription, unique)
             parts.append(codes)
             yield
@@ -144,7 +148,9 @@ class ItemServices:
         check_count(len(ids), MAX_ITEMS_PER_CALL)
         rows, found = self._items.find(ids, key)
         slow = np.flatnonzero(found)[self._items.kind[rows] != TAG]
-        for some in np.split(ids, slow[_ITEMS_A_TURN::_ITEMS_A_TURN]):
+        pieces = np.split(ids, slow[_ITEMS_A_TURN::_ITEMS_A_TURN]) if len(slow) > _ITEMS_A_TURN else [ids]
+        for some in pieces:
             subscription = self._own(session, number)
-            rows, found = self._items.find(some, key)
-            yield subscription, rows, np.where(found, 0, _Codes.BadMonitoredItemIdInvalid)
+            if some is not ids:
+                rows, found = self._items.find(some, key)
+            yield subscription, rows, wire.item_statuses(found)

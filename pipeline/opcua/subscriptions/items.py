@@ -8,12 +8,14 @@ gives some item a value in it, or `writable` is called.
 """
 
 from collections.abc import Iterator
+from functools import cache
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from pipeline.model.batch import Batch
+from pipeline.model.columns import as_range
 from pipeline.model.types import Mask, Slots
 
 DISABLED, SAMPLING, REPORTING = range(3)  # MonitoringMode
@@ -80,11 +82,11 @@ class Items:
             for name in (*self._column_names, "_generation"):
                 column = getattr(self, name)
                 if name in self._unused:
-                    setattr(self, name, np.broadcast_to(np.zeros(1, column.dtype), size + extra))
+                    setattr(self, name, _zeros(column.dtype)[: size + extra])
                 else:
                     column.resize(size + extra, refcheck=False)  # in place, since copying would hold the loop
             fresh = np.arange(size + extra - 1, size - 1, -1, dtype=np.int32)
-            self._free = np.pad(np.concatenate([fresh, self._free[: size - self.count]]), (0, self.count))
+            self._free = np.concatenate([fresh, self._free])
         top = len(self.owner) - self.count
         rows = self._free[top - count : top][::-1].astype(np.intp)
         self.count += count
@@ -98,10 +100,13 @@ class Items:
         if not self.count:
             self._reset()
             return
-        self._free[top : top + len(rows)] = np.sort(rows)[::-1]
+        rows = np.sort(rows)
+        self._free[top : top + len(rows)] = rows[::-1]
+        where = as_range(rows)
         for name in self._column_names:
-            self.put(name, rows, 0)
-        self._generation[rows] += 1
+            if name not in self._unused:
+                getattr(self, name)[where] = 0
+        self._generation[where] += 1
         self._stale = True
 
     def put(self, name: str, rows: Slots | slice | int, values: Any) -> None:
@@ -127,7 +132,9 @@ class Items:
         """The rows of those ids that are the owner's items, and which ids these are."""
         rows = (ids & MAX_ROWS).astype(np.intp) - 1
         found = (rows >= 0) & (rows < len(self.owner))
-        found[found] = (self.owner[rows[found]] == owner) & (self.ids(rows[found]) == ids[found])
+        if len(self.owner):
+            found &= self.owner.take(rows, mode="clip") == owner
+            found &= self._generation.take(rows, mode="clip") == ids >> 24
         return rows[found], found
 
     def of(self, owner: int) -> Slots:
@@ -139,7 +146,7 @@ class Items:
             if len(rows := np.flatnonzero(self.owner[start : start + _ROWS_A_TURN] == owner)):
                 yield rows + start
 
-    def reindex(self, rows: Slots) -> None:
+    def reindex(self, rows: Slots | slice) -> None:
         """Call after a change to their slot or mode."""
         self.indexed[rows] = False
         self._stale = True
@@ -171,3 +178,8 @@ class Items:
         self._only = np.full(slot_count, -1, np.int32)
         self._only[slots] = self._by_slot
         self._stale = False
+
+
+@cache
+def _zeros(dtype: np.dtype[Any]) -> NDArray[Any]:
+    return np.broadcast_to(np.zeros(1, dtype), MAX_ROWS)

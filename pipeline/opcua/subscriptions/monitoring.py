@@ -1,6 +1,7 @@
 """Creates, changes and deletes monitored items in bulk (OPC 10000-4, 5.12), and keeps them on the right tags."""
 
 import math
+from itertools import repeat
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -10,6 +11,7 @@ from asyncua.ua.uaprotocol_auto import DataChangeFilter  # what is decoded; `ua`
 from numpy.typing import NDArray
 
 from pipeline.model.batch import boxed_rows
+from pipeline.model.columns import as_range, distinct
 from pipeline.model.status import BAD_NODE_ID_UNKNOWN, BAD_USER_ACCESS_DENIED
 from pipeline.model.types import ARRAY, DataType, Slots, Statuses, element_type
 from pipeline.opcua.address_space.space import RANGE, UNITS, Space
@@ -38,7 +40,8 @@ NODE_INTERVAL = 0.1  # the step of the intervals at which other variables are re
 STATIC_INTERVAL = 5.0  # and the least for what seldom changes: attributes, and the properties of tags
 _Codes, _Attributes = ua.StatusCodes, ua.AttributeIds
 _NO_SUCH_TARGET = (BAD_NODE_ID_UNKNOWN, BAD_USER_ACCESS_DENIED, _Codes.BadAttributeIdInvalid, _Codes.BadNodeIdInvalid)
-_PERCENT = ua.DeadbandType.Percent
+_PERCENT = ua.DeadbandType.Percent.value
+_VALUE, _EVENT_NOTIFIER = _Attributes.Value, _Attributes.EventNotifier
 
 Refused: TypeAlias = dict[int, list[Node]]  # what the audit log is told of, by status
 
@@ -60,7 +63,8 @@ class _Draft:
         self.filter_results: dict[int, bytes] = {}
 
     def refuse(self, which: Any, code: int) -> None:
-        self.status[which] = np.where(self.status[which] == 0, np.uint32(code), self.status[which])
+        if (before := self.status[which]).size:
+            self.status[which] = np.where(before == 0, np.uint32(code), before)
 
 
 class Monitoring:
@@ -73,7 +77,7 @@ class Monitoring:
         items, table, draft = self._items, self._table, _Draft(requested, wire.CREATE_RESULT)
         names: list[Any] = list(requested.targets)
         ranges: dict[int, slice] = {}
-        draft.slot[:] = [table.slot_of.get(name, NO_SLOT) if type(name) is str else NO_SLOT for name in names]
+        draft.slot[:] = list(map(table.slot_of.get, names, repeat(NO_SLOT)))
         for at in np.flatnonzero(draft.slot == NO_SLOT).tolist():
             target = names[at]
             if isinstance(target, str):
@@ -92,30 +96,31 @@ class Monitoring:
         draft.refuse(requested.parameters["lead"] > REPORTING, _Codes.BadMonitoringModeInvalid)
         self._check_filters(subscription, draft)
         room = min(self._hub.plan.settings.opcua.max_monitored_items, MAX_ROWS) - items.count
-        draft.refuse(np.flatnonzero(draft.status == 0)[max(0, room) :], _Codes.BadTooManyMonitoredItems)
-        self._price(draft)
-        self._pay(subscription, draft)
-        for code in BAD_USER_ACCESS_DENIED, _Codes.BadTooManyMonitoredItems:
-            targets = (requested.targets[at] for at in np.flatnonzero(draft.status == code).tolist())
-            refused.setdefault(code, []).extend(
-                each if isinstance(each, str) else as_node(each.node_id) for each in targets
-            )
+        if room < len(names):
+            draft.refuse(np.flatnonzero(draft.status == 0)[max(0, room) :], _Codes.BadTooManyMonitoredItems)
+        self._price(draft, tags)
+        good = self._pay(subscription, draft)
+        if len(good) < len(names):
+            for code in BAD_USER_ACCESS_DENIED, _Codes.BadTooManyMonitoredItems:
+                targets = (requested.targets[at] for at in np.flatnonzero(draft.status == code).tolist())
+                refused.setdefault(code, []).extend(
+                    each if isinstance(each, str) else as_node(each.node_id) for each in targets
+                )
+            names = [names[at] for at in good.tolist()]
 
-        good = np.flatnonzero(draft.status == 0)
         rows = items.allocate(len(good), subscription.key)
         subscription.item_count += len(rows)
-        items.cost[rows] = draft.cost[good]
-        items.kind[rows], items.slot[rows] = draft.kind[good], draft.slot[good]
-        items.mode[rows] = requested.parameters["lead"][good]
-        items.reindex(rows)
-        for at, row, slot in zip(good.tolist(), rows.tolist(), draft.slot[good].tolist(), strict=True):
-            if slot != NO_SLOT and names[at] == table.names[slot]:
-                items.name[row] = table.names[slot]  # shared, where the request's copy would be kept for each item
-            elif slot != NO_SLOT:
-                items.name[row], items.aliased[row] = names[at], True
-            if at in ranges:
-                items.ranged[row] = True
-                items.put("index_range", row, ranges[at])
+        where, chosen = as_range(rows), as_range(good)
+        items.cost[where] = draft.cost[chosen]
+        items.kind[where], items.slot[where] = draft.kind[chosen], draft.slot[chosen]
+        items.mode[where] = requested.parameters["lead"][chosen]
+        items.reindex(where)
+        self._name(rows, names)
+        if ranges:
+            for at, row in zip(good.tolist(), rows.tolist(), strict=True):
+                if at in ranges:
+                    items.ranged[row] = True
+                    items.put("index_range", row, ranges[at])
         self._apply(subscription, draft, good, rows, timestamps)
         draft.results["id"][good] = items.ids(rows)
         self.send_current(rows)
@@ -135,7 +140,7 @@ class Monitoring:
             if not self._engine.charge(int(row_of[at]), NODE_ITEM_BYTES + int(draft.cost[at])):
                 draft.refuse(at, _Codes.BadOutOfMemory)
         good = np.flatnonzero(draft.status == 0)
-        rows = np.unique(row_of[good])
+        rows = distinct(row_of[good])
         self._apply(subscription, draft, good, row_of[good], timestamps)
         for queue in (subscription.queues.ready, subscription.queues.parked):
             queue.resized(rows)
@@ -147,28 +152,30 @@ class Monitoring:
         enabled = self._engine.set_mode(subscription.key, rows, mode)
         for row in rows[self._items.kind[rows] != TAG].tolist():
             self._nodes.put(row, self._nodes.by_row[row])
-        self.send_current(enabled)
+        if len(enabled):
+            self.send_current(enabled)
 
     def link(self, subscription: Subscription, row: int, add: NDArray[np.uint32], remove: NDArray[np.uint32]) -> bytes:
         links = self._engine.links_of(row)
-        removed = [0 if number in links else _Codes.BadMonitoredItemIdInvalid for number in remove.tolist()]
-        links.difference_update(remove.tolist())
+        removed = np.zeros(0, np.bool_)
+        if len(remove):
+            removed, links = np.isin(remove, links), links[~np.isin(links, remove)]
         found = self._items.find(add, subscription.key)[1]
-        added = np.where(found, 0, _Codes.BadMonitoredItemIdInvalid)
-        cost = int(self._items.cost[row]) + _LINK_BYTES * len(set(add[found].tolist()) - links)
-        if not self._engine.charge(row, cost):
-            added[found] = _Codes.BadTooManyOperations
-        links.update(add[added == 0].tolist())
-        return wire.results(added) + wire.results(removed)
+        added, wanted = wire.item_statuses(found), distinct(np.concatenate([links, add[found]]))
+        if not self._engine.charge(row, int(self._items.cost[row]) + _LINK_BYTES * (len(wanted) - len(links))):
+            added[found], wanted = _Codes.BadTooManyOperations, links
+        self._engine.set_links(row, wanted)
+        return wire.results(added) + wire.results(wire.item_statuses(removed))
 
     def send_current(self, rows: Slots) -> None:
         """Queue the present value of each enabled data item, whatever its filter."""
-        items = self._items
-        self._engine.restart(rows)
+        items, where = self._items, as_range(rows)
+        self._engine.restart(where)
         self._engine.read(rows)
-        self._nodes.sample(rows[items.kind[rows] == NODE].tolist())
-        lost = rows[(items.kind[rows] == TAG) & (items.slot[rows] == NO_SLOT)]
-        self._refuse(lost, np.array([name in self._table.slot_of for name in items.name[lost]], np.bool_))
+        if len(others := rows[items.slot[where] == NO_SLOT]):
+            self._nodes.sample(others[items.kind[others] == NODE].tolist())
+            lost = others[items.kind[others] == TAG]
+            self._refuse(lost, np.array([name in self._table.slot_of for name in items.name[lost]], np.bool_))
 
     def resend(self, subscription: Subscription) -> Steps[None]:
         """The subscription sends nothing meanwhile, so that its next message begins the whole set."""
@@ -238,7 +245,7 @@ class Monitoring:
             self._engine.refuse(rows[~exists], BAD_NODE_ID_UNKNOWN)
 
     def _resolve(self, subscription: Subscription, target: wire.Target, draft: _Draft, at: int) -> None:
-        is_value = target.attribute == _Attributes.Value
+        is_value = target.attribute == _VALUE
         slot = self._space.slot_of(target.node_id) if is_value else None
         if target.encoding and (not is_value or slot is not None):
             raise ua.UaStatusCodeError(_Codes.BadDataEncodingInvalid)
@@ -247,36 +254,60 @@ class Monitoring:
         if slot is not None:
             draft.slot[at] = slot
             return
-        value = self._space.read(subscription.session.identity, target.node_id, target.attribute)
-        if value.StatusCode is not None and value.StatusCode.value in _NO_SUCH_TARGET:
-            raise ua.UaStatusCodeError(value.StatusCode.value)
-        is_event = target.attribute == _Attributes.EventNotifier
-        if is_event and not (value.Value and (value.Value.Value or 0) & 1):
-            raise ua.UaStatusCodeError(_Codes.BadNotReadable)
+        identity = subscription.session.identity
+        if (code := self._space.status_of(identity, target.node_id, target.attribute)) in _NO_SUCH_TARGET:
+            raise ua.UaStatusCodeError(code)
+        if is_event := target.attribute == _EVENT_NOTIFIER:
+            notifier = self._space.read(identity, target.node_id, target.attribute).Value
+            if not (notifier and (notifier.Value or 0) & 1):
+                raise ua.UaStatusCodeError(_Codes.BadNotReadable)
         draft.kind[at] = EVENT if is_event else NODE
         draft.nodes[at] = NodeItem(target.node_id, target.attribute)
 
-    def _price(self, draft: _Draft) -> None:
-        draft.cost[draft.kind != TAG] += NODE_ITEM_BYTES
-        tags = np.flatnonzero(draft.slot != NO_SLOT)
-        for at in tags[boxed_rows(self._table.types[draft.slot[tags]])].tolist():
-            slot = int(draft.slot[at])
-            spec, code, value = self._table.specs[slot], self._table.types.item(slot), self._table.boxed.get(slot, "")
-            width = spec.length or (1 if code == DataType.STRING else element_type(code).dtype.itemsize)
-            draft.cost[at] += max(spec.count, 1) * width if spec.count or spec.length else len(value) * width
-            draft.cost[at] += _ARRAY_BYTES * bool(code & ARRAY)
+    def _name(self, rows: Slots, asked: list[Any]) -> None:
+        """Items on tags get the table's copy of the name, where the request's would be kept for each item."""
+        items, names = self._items, self._table.names
+        own = [
+            name if slot == NO_SLOT else names[slot]
+            for name, slot in zip(asked, items.slot[rows].tolist(), strict=True)
+        ]
+        if own != asked:
+            for at, name in enumerate(asked):
+                if name != own[at]:
+                    own[at], items.aliased[rows[at]] = name, True
+        items.name[rows] = np.fromiter(own, object, len(own))
 
-    def _pay(self, subscription: Subscription, draft: _Draft) -> None:
-        """For as many of the good items as the budget allows."""
+    def _price(self, draft: _Draft, tags: Slots) -> None:
+        if draft.nodes:
+            draft.cost[draft.kind != TAG] += NODE_ITEM_BYTES
+        if len(boxed := tags[boxed_rows(self._table.types[draft.slot[tags]])]):
+            draft.cost[boxed] += list(map(self._boxed_bytes, draft.slot[boxed].tolist()))
+
+    def _boxed_bytes(self, slot: int) -> int:
+        spec, code = self._table.specs[slot], self._table.types.item(slot)
+        width = spec.length or (1 if code == DataType.STRING else element_type(code).dtype.itemsize)
+        count = max(spec.count, 1) if spec.count or spec.length else len(self._table.boxed.get(slot, ""))
+        return count * width + _ARRAY_BYTES * bool(code & ARRAY)
+
+    def _pay(self, subscription: Subscription, draft: _Draft) -> Slots:
+        """For as many of the good items as the budget allows. Returns those."""
         good = np.flatnonzero(draft.status == 0)
         count = len(good)
         while not self._registry.pay(subscription, int(draft.cost[good[:count]].sum())):
             count //= 2
         draft.refuse(good[count:], _Codes.BadTooManyMonitoredItems)
+        return good[:count]
 
     def _check_filters(self, subscription: Subscription, draft: _Draft) -> None:
-        for number, encoded in enumerate(draft.requested.filters):
+        filters = draft.requested.filters
+        if filters == [wire.NO_OBJECT] and not draft.nodes:
+            return
+        data_filters = np.full((len(filters), 3), -1.0)  # trigger, type of deadband, and its size
+        for number, encoded in enumerate(filters):
             chosen = wire.decode_filter(encoded)
+            if isinstance(chosen, DataChangeFilter):
+                data_filters[number] = chosen.Trigger, chosen.DeadbandType, chosen.DeadbandValue
+                continue
             users = np.flatnonzero((draft.requested.filter_of == number) & (draft.status == 0))
             is_event = draft.kind[users] == EVENT
             events, others = users[is_event], users[~is_event]
@@ -291,62 +322,74 @@ class Monitoring:
                 for at in events.tolist():
                     draft.nodes[at].listener = EventListener(draft.nodes[at].node_id, query, encoded)
                     draft.filter_results[at] = result
-            elif isinstance(chosen, DataChangeFilter):
-                draft.refuse(events, _Codes.BadFilterNotAllowed)
-                self._check_data_filter(subscription, chosen, draft, others)
             else:
                 code = _Codes.BadMonitoredItemFilterUnsupported if chosen else _Codes.BadMonitoredItemFilterInvalid
                 draft.refuse(users, code)
+        asked = data_filters[draft.requested.filter_of]
+        if len(users := np.flatnonzero((asked[:, 0] >= 0) & (draft.status == 0))):
+            self._check_data_filters(subscription, draft, users, asked[users])
 
-    def _check_data_filter(self, subscription: Subscription, chosen: Any, draft: _Draft, users: Slots) -> None:
-        kind, size = chosen.DeadbandType, chosen.DeadbandValue
-        draft.trigger[users] = chosen.Trigger
-        for at in users[draft.kind[users] == NODE].tolist():
+    def _check_data_filters(
+        self, subscription: Subscription, draft: _Draft, users: Slots, asked: NDArray[np.float64]
+    ) -> None:
+        triggers, kinds, sizes = asked.T
+        draft.trigger[users] = triggers
+        draft.refuse(users[draft.kind[users] == EVENT], _Codes.BadFilterNotAllowed)
+        on_nodes = draft.kind[users] == NODE
+        for at, kind in zip(users[on_nodes].tolist(), kinds[on_nodes].tolist(), strict=True):
             item = draft.nodes[at]
             value = self._space.read(subscription.session.identity, item.node_id, item.attribute).Value
-            if item.attribute != _Attributes.Value or (kind and not (value and is_numeric(value.VariantType.value))):
+            if item.attribute != _VALUE or (kind and not (value and is_numeric(value.VariantType.value))):
                 draft.refuse(at, _Codes.BadFilterNotAllowed)
-        if not kind:
-            return
-        if kind > _PERCENT or not 0 <= size <= (100 if kind == _PERCENT else math.inf):
-            draft.refuse(users, _Codes.BadDeadbandFilterInvalid)
-            return
+        sound = (kinds <= _PERCENT) & (sizes >= 0) & ((kinds != _PERCENT) | (sizes <= 100))
+        draft.refuse(users[(kinds > 0) & ~sound], _Codes.BadDeadbandFilterInvalid)
+        banded = (kinds > 0) & sound
+        users, kinds, sizes = users[banded], kinds[banded], sizes[banded]
         tags = users[draft.slot[users] != NO_SLOT]
         types = self._table.types[draft.slot[tags]] & np.uint8(ARRAY - 1)
         draft.refuse(
             tags[(types == DataType.BOOL.value) | (types > DataType.FLOAT64.value)], _Codes.BadFilterNotAllowed
         )
-        draft.deadband[users] = size
-        if kind == _PERCENT:
-            spans = self._spans(draft.slot[users])
-            draft.refuse(users[np.isnan(spans)], _Codes.BadDeadbandFilterInvalid)  # OPC 10000-8, 7.3.2
-            draft.deadband[users], draft.percent[users] = spans * size / 100, size
+        draft.deadband[users] = sizes
+        users, sizes = users[kinds == _PERCENT], sizes[kinds == _PERCENT]
+        spans = self._spans(draft.slot[users])
+        draft.refuse(users[np.isnan(spans)], _Codes.BadDeadbandFilterInvalid)  # OPC 10000-8, 7.3.2
+        draft.deadband[users], draft.percent[users] = spans * sizes / 100, sizes
 
     def _spans(self, slots: Slots) -> NDArray[np.float64]:
         ranges = (None if slot == NO_SLOT else self._space.eu_range(slot) for slot in slots.tolist())
         return np.array([abs(limits[1] - limits[0]) if limits else math.nan for limits in ranges], np.float64)
 
     def _apply(self, subscription: Subscription, draft: _Draft, good: Slots, rows: Slots, timestamps: int) -> None:
-        items, asked, kinds = self._items, draft.requested.parameters[good], draft.kind[good]
+        chosen, where = as_range(good), as_range(rows)
+        items, asked, kinds = self._items, draft.requested.parameters[chosen], draft.kind[chosen]
         milliseconds = np.where(asked["interval"] >= 0, asked["interval"], 1000 * subscription.interval)
-        milliseconds = np.where(kinds == EVENT, 0, np.minimum(milliseconds, 1000 * MAX_INTERVAL))
-        for at in np.flatnonzero(kinds == NODE).tolist():
-            item, step = draft.nodes[int(good[at])], 1000 * NODE_INTERVAL
-            static = item.attribute != _Attributes.Value or str(item.node_id.Identifier).startswith((RANGE, UNITS))
-            milliseconds[at] = max(
-                math.ceil(milliseconds[at] / step) * step, 1000 * STATIC_INTERVAL if static else step
-            )
-        wanted = asked["queue"].astype(np.int64)
-        for_events = np.where(wanted <= 1, EVENT_QUEUE_SIZE, np.minimum(wanted, MAX_EVENT_QUEUE_SIZE))
-        sizes = np.where(kinds == EVENT, for_events, np.clip(wanted, 1, MAX_QUEUE_SIZE))
+        milliseconds = np.minimum(milliseconds, 1000 * MAX_INTERVAL)
+        wanted = asked["queue"]
+        sizes = np.minimum(np.maximum(wanted, 1), MAX_QUEUE_SIZE)
+        if draft.nodes:
+            events, nodes, step = kinds == EVENT, kinds == NODE, 1000 * NODE_INTERVAL
+            least = [1000 * STATIC_INTERVAL if _is_static(draft.nodes[at]) else step for at in good[nodes].tolist()]
+            milliseconds[nodes] = np.maximum(np.ceil(milliseconds[nodes] / step) * step, least)
+            milliseconds[events] = 0
+            sizes[events] = np.where(wanted <= 1, EVENT_QUEUE_SIZE, np.minimum(wanted, MAX_EVENT_QUEUE_SIZE))[events]
+            if events.any():
+                items.writable("last_encoded")  # where each notes its last event
 
-        items.handle[rows], items.discard_oldest[rows] = asked["handle"], asked["discard"]
-        items.queue_size[rows], items.timestamps[rows], items.trigger[rows] = sizes, timestamps, draft.trigger[good]
-        items.put("interval", rows, milliseconds / 1000)
-        items.put("deadband", rows, draft.deadband[good])
-        items.put("percent", rows, draft.percent[good])
-        draft.results["interval"][good], draft.results["queue"][good] = milliseconds, sizes
-        if (kinds == EVENT).any():
-            items.writable("last_encoded")  # where each notes its last event
-        for at, row in zip(good[kinds != TAG].tolist(), rows[kinds != TAG].tolist(), strict=True):
+        items.handle[where], items.discard_oldest[where] = asked["handle"], asked["discard"]
+        items.queue_size[where], items.timestamps[where], items.trigger[where] = (
+            sizes,
+            timestamps,
+            draft.trigger[chosen],
+        )
+        items.put("interval", where, milliseconds / 1000)
+        items.put("deadband", where, draft.deadband[chosen])
+        items.put("percent", where, draft.percent[chosen])
+        draft.results["interval"][chosen], draft.results["queue"][chosen] = milliseconds, sizes
+        others = kinds != TAG
+        for at, row in zip(good[others].tolist(), rows[others].tolist(), strict=True):
             self._nodes.put(row, draft.nodes[at])
+
+
+def _is_static(item: NodeItem) -> bool:
+    return item.attribute != _VALUE or str(item.node_id.Identifier).startswith((RANGE, UNITS))

@@ -29,6 +29,7 @@ log = logging.getLogger(__name__)
 NODE_ITEM_BYTES = 1024  # without its value
 _ANY_VARIANT = ARRAY  # the type code of a value that is kept encoded
 _AT_ONCE = 200  # samples
+_VALUE = ua.AttributeIds.Value
 
 
 @dataclass(slots=True)
@@ -57,7 +58,8 @@ class NodeItems:
 
     def put(self, row: int, item: NodeItem) -> None:
         """Add an item, or follow a change to its mode or interval."""
-        self._stop_sampling(row)
+        if before := self.by_row.get(row):
+            self._stop_sampling(row, before)
         self.by_row[row] = item
         if self._engine.items.mode[row] == DISABLED:
             self._events.remove(row)
@@ -65,7 +67,7 @@ class NodeItems:
         if item.listener:
             self._events.put(row, item.listener)
             return
-        if item.attribute == ua.AttributeIds.Value:
+        if item.attribute == _VALUE:
             self.by_node.setdefault(item.node_id, set()).add(row)
             if item.node_id in self.announced:
                 return
@@ -75,15 +77,15 @@ class NodeItems:
             self._polls[item.interval] = rows, asyncio.create_task(self._poll(item.interval, rows))
         self._polls[item.interval][0].add(row)
 
-    def remove(self, row: int) -> None:
-        self._stop_sampling(row)
-        self._events.remove(row)
-        del self.by_row[row]
+    def remove(self, rows: Iterable[int]) -> None:
+        for row in rows:
+            if (item := self.by_row.pop(row)).listener:
+                self._events.remove(row)
+            else:
+                self._stop_sampling(row, item)
 
-    def _stop_sampling(self, row: int) -> None:
-        if not (item := self.by_row.get(row)):
-            return
-        if (watchers := self.by_node.get(item.node_id)) is not None:
+    def _stop_sampling(self, row: int, item: NodeItem) -> None:
+        if item.attribute == _VALUE and (watchers := self.by_node.get(item.node_id)) is not None:
             watchers.discard(row)
             if not watchers:
                 del self.by_node[item.node_id]
@@ -125,7 +127,7 @@ class NodeItems:
         value = self._space.read(self._identity_of(row), item.node_id, item.attribute)
         variant = value.Value or ua.Variant()
         values.status[at] = value.StatusCode.value if value.StatusCode is not None else 0
-        if value.SourceTimestamp and item.attribute == ua.AttributeIds.Value:
+        if value.SourceTimestamp and item.attribute == _VALUE:
             values.time[at] = max(0, round(value.SourceTimestamp.timestamp() * 1e6) * 1000)
         if values.status[at] >= BAD:
             return

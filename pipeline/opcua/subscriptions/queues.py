@@ -68,11 +68,15 @@ class NotificationQueue:
         marked, removed = self._items.marked, []
         marked[rows] = True
         for _ in range(len(self._parts)):
-            part = self._take(last=False)
-            if (theirs := marked[part.where]).any():
-                removed.append(part.take(theirs))
-                part = part.take(~theirs)
-            self._put(part, last=True)
+            part = self._parts.popleft()
+            if not (count := np.count_nonzero(theirs := marked[part.where])):
+                self._parts.append(part)
+                continue
+            self.nbytes -= _bytes_of(part)
+            if count < len(part):
+                self._put(part.take(~theirs), last=True)
+                part = part.take(theirs)
+            removed.append(part)
         marked[rows] = False
         self._counts[rows] = 0
         return removed

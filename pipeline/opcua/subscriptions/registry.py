@@ -113,8 +113,7 @@ class Registry:
             self.pace()
 
     def remove_items(self, subscription: Subscription, rows: Slots) -> None:
-        for row in rows[self.engine.items.kind[rows] != TAG].tolist():
-            self.nodes.remove(row)
+        self.nodes.remove(rows[self.engine.items.kind[rows] != TAG].tolist())
         subscription.item_count -= len(rows)
         self.engine.delete(subscription.key, rows)
 

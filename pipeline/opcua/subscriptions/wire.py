@@ -10,7 +10,7 @@ from asyncua import ua
 from asyncua.ua.ua_binary import extensionobject_from_binary, nodeid_from_binary
 from numpy.typing import NDArray
 
-from pipeline.model.types import Statuses
+from pipeline.model.types import Mask, Statuses
 from pipeline.opcua.asyncua_adapter import decoding
 from pipeline.opcua.encoding.packing import Packed
 from pipeline.opcua.encoding.wire import EMPTY, INT32, STRING_FORM, STRING_ID
@@ -18,14 +18,17 @@ from pipeline.opcua.encoding.wire import EMPTY, INT32, STRING_FORM, STRING_ID
 NO_OBJECT = b"\0\0\0"  # a null ExtensionObject
 _MAX_FILTER_FIELDS = 20_000  # that asyncua's slow decoder may read in one go
 _FILTER_BYTES_A_TURN = 5000
+_VALUE = ua.AttributeIds.Value.value
 _PLAIN_VALUE = struct.Struct("<IiHi")  # attribute, and the lengths of the index range and the data encoding
-_PARAMETERS = np.dtype([("lead", "<u4"), ("handle", "<u4"), ("interval", "<f8"), ("queue", "<u4"), ("discard", "u1")])
+_PARAMETERS = np.dtype(
+    [("lead", "<u4"), ("handle", "<u4"), ("interval", "<f8"), ("filter", "V3"), ("queue", "<u4"), ("discard", "u1")]
+)
 _RESULT = [("interval", "<f8"), ("queue", "<u4"), ("filter", "V3")]
 CREATE_RESULT = np.dtype([("status", "<u4"), ("id", "<u4"), *_RESULT])
 MODIFY_RESULT = np.dtype([("status", "<u4"), *_RESULT])
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Target:
     """A ReadValueId."""
 
@@ -68,35 +71,38 @@ class ItemReader:
     def _items(self, count: int, namespace: int | None) -> Requested:
         data, at = self._data, self._at
         targets: list[str | Target] = []
-        fixed, filter_of, filters = [], [], {NO_OBJECT: 0}
+        fixed, filters, filter_of = [], {NO_OBJECT: 0}, np.zeros(count, np.intp)
         filter_bytes = 0
-        for _ in range(count):
+        read_id, read_rest = STRING_ID.unpack_from, _PLAIN_VALUE.unpack_from
+        for number in range(count):
             if namespace is not None:
-                form, space, length = STRING_ID.unpack_from(data, at)
+                form, space, length = read_id(data, at)
                 if plain := form == STRING_FORM and space == namespace and length > 0:
                     end = at + 7 + length
-                    attribute, range_length, _, encoding_length = _PLAIN_VALUE.unpack_from(data, end)
-                    plain = attribute == 13 and range_length <= 0 and encoding_length <= 0
+                    attribute, range_length, _, encoding_length = read_rest(data, end)
+                    plain = range_length <= 0 and encoding_length <= 0
                 if plain:
-                    targets.append(data[at + 7 : end].decode(errors="replace"))
+                    name = data[at + 7 : end].decode("utf-8", "surrogateescape")
+                    targets.append(name if attribute == _VALUE else Target(ua.NodeId(name, space), attribute, "", ""))
                     at = end + 14
                 else:
                     self._at = at
                     targets.append(self._target())
                     at = self._at
-            start, end = at + 16, at + 19
-            if (encoded := data[start:end]) != NO_OBJECT:
-                end = self._skip_object(start)
-                encoded = data[start:end]
-                filter_bytes += 0 if encoded in filters else len(encoded)
-            filter_of.append(filters.setdefault(encoded, len(filters)))
-            fixed.append(data[at:start] + data[end : end + 5])
+            if data[at + 16 : at + 19] == NO_OBJECT:
+                fixed.append(data[at : (at := at + 24)])
+                continue
+            end = self._skip_object(start := at + 16)
+            encoded = data[start:end]
+            filter_bytes += 0 if encoded in filters else len(encoded)
+            filter_of[number] = filters.setdefault(encoded, len(filters))
+            fixed.append(data[at:start] + NO_OBJECT + data[end : end + 5])
             at = end + 5
             if filter_bytes > _FILTER_BYTES_A_TURN:
                 break
         self._at = at
         parameters = np.frombuffer(b"".join(fixed), _PARAMETERS, len(fixed))
-        return Requested(targets, parameters, list(filters), np.array(filter_of, np.intp))
+        return Requested(targets, parameters, list(filters), filter_of[: len(fixed)])
 
     def _target(self) -> Target:
         node_id = self._node_id()
@@ -131,6 +137,8 @@ class ItemReader:
 
 def decode_filter(encoded: bytes) -> Any:
     """None for no filter, and False for one that cannot be decoded."""
+    if encoded == NO_OBJECT:
+        return None
     try:
         decoded = extensionobject_from_binary(decoding.BoundedBuffer(encoded, budget=_MAX_FILTER_FIELDS))
     except Exception:  # asyncua raises whatever bad bytes happen to cause
@@ -145,6 +153,10 @@ def integers(values: Sequence[int] | Statuses) -> bytes:
 def results(codes: Sequence[int] | Statuses) -> bytes:
     """Status codes, and no diagnostics."""
     return integers(codes) + EMPTY
+
+
+def item_statuses(found: Mask) -> Statuses:
+    return ~found * np.uint32(ua.StatusCodes.BadMonitoredItemIdInvalid)
 
 
 def item_results(records: NDArray[Any], filter_results: dict[int, bytes]) -> bytes:
