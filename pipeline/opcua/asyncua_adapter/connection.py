@@ -45,6 +45,7 @@ _OPENING_WITHOUT_CHAIN = 2048  # bytes, at most, of a response that opens a chan
 _SHORTEST_OVERLAP = 10.0  # seconds for which an expired token is still taken, or a quarter of its life if that is more
 _HEADERS = struct.Struct("<4s5I")  # type, size, channel, token, sequence number, request
 _NEVER_ENCRYPTED = 16  # bytes of those, up to the token
+_CLEAR_HEADERS, _SEQUENCE_HEADER = struct.Struct("<3xcIII"), struct.Struct("<II")
 _channel_ids = itertools.count(secrets.randbelow(2**30) + 1)  # the spec wants others after a restart
 
 
@@ -92,6 +93,7 @@ class SecureConversation(SecureConnection):  # type: ignore[misc]
         self._check_certificate = check_certificate
         self.certificate: x509.Certificate | None = None  # the client's; None on a channel without security
         self.chain: Chain = ()  # that, and the authorities that came with it
+        self._payload = 0
         self.ends_at = math.inf  # when its last token is no longer taken
         self._token_ends_at = self._token_expiry = self._next_expiry = math.inf
 
@@ -116,21 +118,43 @@ class SecureConversation(SecureConnection):  # type: ignore[misc]
         self._limits.max_chunk_count = 2 * size // self._limits.max_recv_buffer + 2
 
     def chunk_payload(self) -> int:
-        crypto = self.security_policy.symmetric_cryptography
-        return int(MessageChunk.max_body_size(crypto, self._limits.max_send_buffer))
+        """Once the channel is open. Its policy and mode never change after that."""
+        if not self._payload:
+            crypto = self.security_policy.symmetric_cryptography
+            self._payload = MessageChunk.max_body_size(crypto, self._limits.max_send_buffer)
+        return self._payload
 
     def receive(self, chunk: bytes) -> tuple[int, bytes] | None:
         """Take one chunk. The last of a message gives the request id and the body."""
-        reader = BoundedBuffer(chunk)
-        header = header_from_binary(reader)
-        if header.MessageType == ua.MessageType.SecureOpen:
+        if chunk.startswith(b"OPN"):
+            reader = BoundedBuffer(chunk)
+            header = header_from_binary(reader)
             self._check_opening(header, reader.copy())
-        elif not self.is_open():
-            raise ChannelError(ua.StatusCodes.BadTcpSecureChannelUnknown, "no secure channel is open")
-        elif header.ChannelId != self.security_token.ChannelId:
-            raise ChannelError(ua.StatusCodes.BadTcpSecureChannelUnknown, "its message is for another channel")
-        message = self.receive_from_header_and_body(header, reader)
+            message = self.receive_from_header_and_body(header, reader)
+        else:
+            message = self._receive(self._unwrap(chunk))
         return None if message is None else (message.request_id(), bytes(message.body()))
+
+    def _unwrap(self, chunk: bytes) -> MessageChunk:
+        """The reverse of `encode`. asyncua's general decoder takes longer over the headers than most services do."""
+        if not self.is_open():
+            raise ChannelError(ua.StatusCodes.BadTcpSecureChannelUnknown, "no secure channel is open")
+        if len(chunk) < _NEVER_ENCRYPTED:
+            raise ua.UaStatusCodeError(ua.StatusCodes.BadDecodingError)
+        mark, size, channel_id, token_id = _CLEAR_HEADERS.unpack_from(chunk)
+        if channel_id != self.security_token.ChannelId:
+            raise ChannelError(ua.StatusCodes.BadTcpSecureChannelUnknown, "its message is for another channel")
+        self._check_token(token_id)
+        crypto = self.security_policy.symmetric_cryptography
+        plain = crypto.decrypt(chunk[_NEVER_ENCRYPTED:])
+        if signature_size := crypto.vsignature_size():
+            plain, signature = plain[:-signature_size], plain[-signature_size:]
+            crypto.verify(chunk[:_NEVER_ENCRYPTED] + plain, signature)
+        plain = crypto.remove_padding(plain)
+        opened = MessageChunk(crypto, plain[_SEQUENCE_HEADER.size :], chunk_type=mark)
+        opened.MessageHeader.packet_size, opened.MessageHeader.ChannelId = size, channel_id
+        opened.SequenceHeader.SequenceNumber, opened.SequenceHeader.RequestId = _SEQUENCE_HEADER.unpack_from(plain)
+        return opened
 
     def encode(
         self, message: bytes | memoryview, kind: ua.MessageType, request_id: int, more: bool = False
@@ -145,16 +169,16 @@ class SecureConversation(SecureConnection):  # type: ignore[misc]
             body = memoryview(message)[start : start + payload]
             self._sequence_number = self._sequence_number % (2**32 - 1) + 1
             mark = b"MSGC" if more or start + payload < len(message) else b"MSGF"
+            numbers = token.ChannelId, token.TokenId, self._sequence_number, request_id
+            if not self.certificate:
+                parts += _HEADERS.pack(mark, _HEADERS.size + len(body), *numbers), body
+                continue
             padding = crypto.padding(_HEADERS.size - _NEVER_ENCRYPTED + len(body))
-            size = _HEADERS.size + len(body) + len(padding) + crypto.signature_size()
-            headers = _HEADERS.pack(mark, size, token.ChannelId, token.TokenId, self._sequence_number, request_id)
-            if self.certificate:
-                chunk = bytearray().join((headers, body, padding, bytes(crypto.signature_size())))
-                signed, whole = size - crypto.signature_size(), memoryview(chunk)
-                whole[signed:] = crypto.signature(whole[:signed])
-                parts += whole[:_NEVER_ENCRYPTED], crypto.encrypt(whole[_NEVER_ENCRYPTED:])
-            else:
-                parts += headers, body
+            signed, signature_size = _HEADERS.size + len(body) + len(padding), crypto.signature_size()
+            headers = _HEADERS.pack(mark, signed + signature_size, *numbers)
+            whole = memoryview(bytearray().join((headers, body, padding, bytes(signature_size))))
+            whole[signed:] = crypto.signature(whole[:signed])
+            parts += whole[:_NEVER_ENCRYPTED], crypto.encrypt(whole[_NEVER_ENCRYPTED:])
         return parts
 
     def issue(self, params: ua.OpenSecureChannelParameters) -> ua.OpenSecureChannelResult:
@@ -185,7 +209,7 @@ class SecureConversation(SecureConnection):  # type: ignore[misc]
         super().revolve_tokens()
         self._token_expiry, self._token_ends_at = self._next_expiry, self.ends_at
         crypto = self.security_policy.symmetric_cryptography
-        crypto.Prev_Verifier = crypto.Prev_Decryptor = None  # or asyncua tries the old keys when the new ones fail
+        crypto.Prev_Verifier = crypto.Prev_Decryptor = None  # nothing is taken under the old keys
 
     def select_policy(
         self, uri: str, peer_certificate: bytes | None, mode: ua.MessageSecurityMode | None = None
@@ -205,10 +229,10 @@ class SecureConversation(SecureConnection):  # type: ignore[misc]
         self.security_policy.make_local_symmetric_key(self.remote_nonce, self.local_nonce)
         return self.next_security_token
 
-    def _check_sym_header(self, header: ua.SymmetricAlgorithmHeader) -> None:
-        if header.TokenId and header.TokenId == self.next_security_token.TokenId:
+    def _check_token(self, token_id: int) -> None:
+        if token_id and token_id == self.next_security_token.TokenId:
             self.revolve_tokens()
-        if header.TokenId != self.security_token.TokenId or time.monotonic() > self._token_ends_at:
+        if token_id != self.security_token.TokenId or time.monotonic() > self._token_ends_at:
             raise ChannelError(ua.StatusCodes.BadSecureChannelTokenUnknown, "its token is unknown or has expired")
 
     def _check_incoming_chunk(self, chunk: MessageChunk) -> None:

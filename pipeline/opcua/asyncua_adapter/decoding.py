@@ -1,5 +1,7 @@
 """asyncua's decoder, made safe for bytes that a stranger sent."""
 
+import struct
+
 from asyncua import ua
 from asyncua.common.utils import Buffer
 from asyncua.ua import ua_binary
@@ -8,6 +10,8 @@ from asyncua.ua import ua_binary
 ua_binary.MAX_RESHAPE_ELEMENTS = 256
 # Making a NodeId is slow, and these name the reference types.
 _SMALL_IDS = [ua.TwoByteNodeId(number) for number in range(256)]
+_TEXT_ID = struct.Struct("<BHi")
+_TWO_BYTE, _STRING = ua.NodeIdType.TwoByte.value, ua.NodeIdType.String.value
 
 
 class BoundedBuffer(Buffer):  # type: ignore[misc]
@@ -39,8 +43,15 @@ class BoundedBuffer(Buffer):  # type: ignore[misc]
     def seek(self, position: int) -> None:
         self.rewind(position)
 
+    def skip_node_id(self) -> None:
+        form, _, size = _TEXT_ID.unpack_from(self._data, self._cur_pos) if self._size >= _TEXT_ID.size else (0, 0, 0)
+        if form == _STRING and size >= 0:
+            self.read(_TEXT_ID.size + size)
+        else:
+            self.node_id()
+
     def node_id(self) -> ua.NodeId:
-        if self._size >= 2 and self._data[self._cur_pos] == ua.NodeIdType.TwoByte:
+        if self._size >= 2 and self._data[self._cur_pos] == _TWO_BYTE:
             return _SMALL_IDS[self.read(2)[1]]
         try:
             return ua_binary.nodeid_from_binary(self)

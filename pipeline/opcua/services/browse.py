@@ -168,6 +168,6 @@ class ViewServices:
 
     def _skip_ids(self, request: Request) -> Steps[None]:
         for row in range(read_count(request.body, limits.MAX_NODES_PER_BROWSE)):
-            request.body.node_id()
+            request.body.skip_node_id()
             if not row % _STEP:
                 yield

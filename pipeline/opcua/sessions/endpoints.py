@@ -5,10 +5,12 @@ from contextlib import suppress
 from urllib.parse import urlsplit
 
 from asyncua import ua
+from asyncua.ua.ua_binary import Primitives, struct_to_binary
 
 from pipeline.config.sections.opcua import OpcUaSettings
 from pipeline.formats.certificates import Credentials, application_uris, der
 from pipeline.opcua.asyncua_adapter.connection import POLICIES, policy_factory
+from pipeline.opcua.encoding.wire import INT32
 
 PRODUCT_URI = "urn:ringway"
 TRANSPORT = "http://opcfoundation.org/UA-Profile/Transport/uatcp-uasc-uabinary"
@@ -23,6 +25,7 @@ class Endpoints:
         self.application_uri = application_uris(credentials.certificate)[0]
         self.offers_none = "none" in settings.security
         self._name = name
+        self._tails: dict[tuple[bool, bool], list[bytes]] = {}
         self._url = settings.endpoint
         if settings.host in ("0.0.0.0", "::"):  # no client can connect to that
             self._url = urlsplit(self._url)._replace(netloc=f"{socket.gethostname()}:{settings.port}").geturl()
@@ -58,6 +61,15 @@ class Endpoints:
             )
             for policy, mode in self._offers
         ]
+
+    def encode(self, asked_url: str | None, anonymous: bool, certificates: bool) -> bytes:
+        """What `describe` gives. Only the first two fields of each depend on the URL, so the others are kept."""
+        server = self.application(asked_url)
+        head = bytes(Primitives.String.pack(server.DiscoveryUrls[0]) + struct_to_binary(server))
+        if (tails := self._tails.get((anonymous, certificates))) is None:
+            tails = [struct_to_binary(each)[len(head) :] for each in self.describe(asked_url, anonymous, certificates)]
+            self._tails[anonymous, certificates] = tails
+        return INT32.pack(len(tails)) + b"".join(head + tail for tail in tails)
 
     def _url_for(self, asked_url: str | None) -> str:
         """With the host and port by which the client came, so that 0.0.0.0, NAT and containers all work."""

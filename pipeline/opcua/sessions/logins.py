@@ -20,6 +20,7 @@ from pipeline.config.sections.opcua import OpcUaSettings
 from pipeline.formats.certificates import application_uris, der, split_chain, subject
 from pipeline.model.access import Identity, Role
 from pipeline.opcua.asyncua_adapter.connection import POLICIES, ChannelError, decrypt_secret, is_signed_by
+from pipeline.opcua.encoding.wire import EMPTY
 from pipeline.opcua.limits import largest_request
 from pipeline.opcua.sessions.endpoints import TRANSPORT, Endpoints
 from pipeline.opcua.sessions.session import NOBODY, VIA, Request, SecureChannel, Service, Session
@@ -68,8 +69,9 @@ class Logins:
         role = Role[self._manager.settings.anonymous.upper()]
         return Identity(ANONYMOUS, role, VIA) if role else None
 
-    def _describe(self, channel: SecureChannel, url: str | None) -> list[ua.EndpointDescription]:
-        return channel.endpoints.describe(url, self._anonymous() is not None, self._accounts.takes_certificates)
+    def _logins_offered(self) -> tuple[bool, bool]:
+        """Whether anonymous, and whether with a certificate."""
+        return self._anonymous() is not None, self._accounts.takes_certificates
 
     def _discoverable(self, request: Request) -> Endpoints:
         if not self._manager.settings.discovery:
@@ -82,11 +84,9 @@ class Logins:
         request.respond(ua.FindServersResponse(Servers=[endpoints.application(params.EndpointUrl)] * wanted))
 
     def _get_endpoints(self, request: Request) -> None:
-        self._discoverable(request)
-        params = request.decode(ua.GetEndpointsParameters)
+        endpoints, params = self._discoverable(request), request.decode(ua.GetEndpointsParameters)
         wanted = not params.ProfileUris or TRANSPORT in params.ProfileUris
-        found = self._describe(request.channel, params.EndpointUrl) if wanted else []
-        request.respond(ua.GetEndpointsResponse(Endpoints=found))
+        request.reply(endpoints.encode(params.EndpointUrl, *self._logins_offered()) if wanted else EMPTY)
 
     def _create(self, request: Request) -> None:
         channel, manager = request.channel, self._manager
@@ -106,7 +106,7 @@ class Logins:
             RevisedSessionTimeout=timeout * 1000,
             ServerNonce=session.nonce,
             ServerCertificate=channel.endpoints.chain,
-            ServerEndpoints=self._describe(channel, params.EndpointUrl),
+            ServerEndpoints=channel.endpoints.describe(params.EndpointUrl, *self._logins_offered()),
             MaxRequestMessageSize=largest_request(manager.hub),
         )
         if session.certificate:  # the leaf alone, or we would sign whatever a client put behind it

@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import re
 import secrets
 import struct
 import time
@@ -32,6 +33,10 @@ _DENIALS_EVERY = 60.0  # seconds
 _MAX_FIELDS = 200_000  # that asyncua's slow decoder may read in one go
 _MAX_FIELDS_BEFORE_LOGIN = 2_000
 _RESPONSE_HEADER = struct.Struct("<BBHqIIx4s3x")  # with the type id before it
+# A short type id, one of our tokens, and neither an audit entry nor an additional header.
+_USUAL_HEADER = re.compile(rb"(?s)\x01\0(..)\x05\0\0\x20\0\0\0(.{32})(.{16})(?:\xff{4}|\0{4})(.{4})\0\0\0")
+_STAMP_AND_HANDLE = struct.Struct("<qI4x")
+_FOUR_BYTE = ua.NodeIdType.FourByte.value
 _TO_RESPONSE = ua.ObjectIds.ReadResponse_Encoding_DefaultBinary - ua.ObjectIds.ReadRequest_Encoding_DefaultBinary
 
 
@@ -135,19 +140,13 @@ class Request:
         self.sent = self.received  # when it left the client, once its session's clock has judged that
         self.answered = False
         self._id = request_id
-        header = BoundedBuffer(message)
-        type_id = header.node_id()
-        self.service = type_id.Identifier if isinstance(type_id.Identifier, int) and not type_id.NamespaceIndex else 0
-        self.token = header.node_id()
-        ticks, handle = struct.unpack("<qI4x", header.read(16))
+        usual = _USUAL_HEADER.match(message)
+        self.service, self.token, fixed, hint, end = _split_usual(usual) if usual else _split_header(message)
+        ticks, handle = _STAMP_AND_HANDLE.unpack(fixed)
         self.handle: int = handle
         self.stamp: float = (ticks - TICKS_AT_1970) / 1e7  # by the client's clock; 0 or less if it has none
-        Primitives.Bytes.unpack(header)  # AuditEntryId
-        self.timeout_hint: float = Primitives.UInt32.unpack(header) / 1000
-        header.node_id()  # AdditionalHeader, which no service here uses
-        if header.read(1) != b"\0":
-            Primitives.Bytes.unpack(header)
-        self.data = message[header.cur_pos :]
+        self.timeout_hint = int.from_bytes(hint, "little") / 1000
+        self.data = message[end:]
 
     @cached_property
     def body(self) -> BoundedBuffer:
@@ -181,7 +180,7 @@ class Request:
         return self._header(ua.ObjectIds.ServiceFault_Encoding_DefaultBinary, code)
 
     def _header(self, type_id: int, code: int) -> bytes:
-        return _RESPONSE_HEADER.pack(ua.NodeIdType.FourByte.value, 0, type_id, ticks_now(), self.handle, code, NULL)
+        return _RESPONSE_HEADER.pack(_FOUR_BYTE, 0, type_id, ticks_now(), self.handle, code, NULL)
 
     def _send(self, message: bytes) -> None:
         if len(message) > getattr(self, "session", self.channel).max_response:
@@ -193,6 +192,26 @@ class Request:
         if not self.answered:
             self.answered = True
             self.channel.send(self._id, message)
+
+
+_Header: TypeAlias = tuple[int, ua.NodeId, bytes, bytes, int]  # service, token, stamp and handle, timeout hint, size
+
+
+def _split_usual(header: re.Match[bytes]) -> _Header:
+    service, token, fixed, hint = header.groups()
+    return int.from_bytes(service, "little"), ua.NodeId(token), fixed, hint, header.end()
+
+
+def _split_header(message: bytes) -> _Header:
+    header = BoundedBuffer(message)
+    type_id, token, fixed = header.node_id(), header.node_id(), header.read(_STAMP_AND_HANDLE.size)
+    service = type_id.Identifier if isinstance(type_id.Identifier, int) and not type_id.NamespaceIndex else 0
+    Primitives.Bytes.unpack(header)  # AuditEntryId
+    hint = header.read(4)
+    header.node_id()  # AdditionalHeader, which no service here uses
+    if header.read(1) != b"\0":
+        Primitives.Bytes.unpack(header)
+    return service, token, fixed, hint, header.cur_pos
 
 
 # A service answers at once, or returns its work. Steps are run before the client's next request, and may end by
