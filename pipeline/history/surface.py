@@ -51,7 +51,8 @@ class History(Surface, HistoryStore):
         self._error = ""
         self._died_at: int | None = None
         self._whole_until: int | None = None
-        self._clock_offset = _clock_offset()
+        self._reached, self._clock_offset = _read_clock()  # the first is its latest reading since it last leapt
+        self._set_back = False  # the record stream has yet to hear of it
         self._writer: Writer | None = None
         self._thread = ThreadPoolExecutor(1, "history")  # it starts with its first job
         self._lock = asyncio.Lock()
@@ -65,6 +66,9 @@ class History(Surface, HistoryStore):
         self.hub.queries["flush_history"] = self.flush
 
     async def stop(self) -> None:
+        self._notice_leap()
+        if self._set_back:
+            self._resume(GapCause.CLOCK)
         self.hub.stream.unsubscribe(self)
         self._stopped = True
         if self._writer or self._waiting:
@@ -149,22 +153,30 @@ class History(Surface, HistoryStore):
             batches[at] = replace(batch, status=np.where(removed, np.uint32(status.BAD_OUT_OF_SERVICE), batch.status))
 
     def _notice_leap(self) -> None:
-        """No value held through the time that a clock leaps over, or back through."""
-        earlier, self._clock_offset = self._clock_offset, _clock_offset()
-        leap = self._clock_offset - earlier
-        if abs(leap) > A_LITTLE and (self._writer or self._waiting):
-            left_at = now() - leap
+        """No value held through the time that a clock leaps over, or back through. Small steps back add up."""
+        present, offset = _read_clock()
+        leap, self._clock_offset = offset - self._clock_offset, offset
+        if abs(leap) <= A_LITTLE and self._reached - present <= A_LITTLE:
+            self._reached = max(self._reached, present)
+            return
+        left_at, self._reached = max(self._reached, present - leap), present
+        if self._writer or self._waiting:
+            if present < left_at:
+                self._set_back = True
+                self.hub.stream.clock_left(left_at * 1000)
             self._close_chunk(ended=left_at)
             if not self._dropping:
                 self._chunk.lost_from, self._chunk.began = self._chunk.lost_from or left_at, left_at
                 self._close_chunk(ended=left_at)
-                self._loop.call_soon(self._resume, GapCause.CLOCK if leap < 0 else GapCause.RESTART)
+                self._loop.call_soon(self._resume, GapCause.RESTART)
             self._chunk.leapt = True
 
     def _resume(self, cause: GapCause) -> None:
         """Each tag's present value ends the gap."""
         if not self._stopped and not self._dropping:
-            self.hub.stream.resume(self, Gap(cause, None, time.time_ns(), 0))
+            self._notice_leap()
+            cause, self._set_back = GapCause.CLOCK if self._set_back else cause, False
+            self.hub.stream.resume(self, Gap(cause, None, self._reached * 1000, 0))
 
     def _admit(self, weight: int, count: int) -> bool:
         if not self._dropping and self._waiting > MAX_WAITING:
@@ -176,7 +188,7 @@ class History(Surface, HistoryStore):
             self._close_chunk()
         chunk = self._chunk
         if not chunk.weight:
-            chunk.began = now()
+            chunk.began = self._reached
             if not self._error:
                 self._write_in(self.hub.plan.settings.history.flush if self._waiting < WRITE_AT else 0)
         chunk.weight += weight
@@ -185,7 +197,7 @@ class History(Surface, HistoryStore):
 
     def _drop_from_now(self, cause: str) -> None:
         self._close_chunk()
-        self._chunk.lost_from = self._chunk.began = now()
+        self._chunk.lost_from = self._chunk.began = self._reached
         self._close_chunk()
         self._dropping, self._error = True, self._error or cause
         log.error("history loses values, since it has no more memory for them and %s cannot take them", self.path)
@@ -193,7 +205,7 @@ class History(Surface, HistoryStore):
     def _close_chunk(self, always: bool = False, ended: int | None = None) -> None:
         chunk = self._chunk
         if always or chunk.weight or chunk.lost_from:
-            chunk.ended = ended or now()
+            chunk.ended = ended or self._reached
             chunk.began = chunk.began if chunk.weight else chunk.ended
             self._closed.append(chunk)
             self._chunk = Chunk(chunk.tags)
@@ -255,5 +267,6 @@ class History(Surface, HistoryStore):
         return True
 
 
-def _clock_offset() -> int:
-    return (time.time_ns() - time.monotonic_ns()) // 1000
+def _read_clock() -> tuple[int, int]:
+    """The time, and how far it is from a clock that nobody can set. A step cannot fall between the two."""
+    return (present := now()), present - time.monotonic_ns() // 1000

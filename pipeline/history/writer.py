@@ -12,7 +12,7 @@ from pipeline.config.sections.history import HistorySettings
 from pipeline.formats.samples import Samples
 from pipeline.history.chunk import Chunk, KeptTags
 from pipeline.history.events import encode_events
-from pipeline.history.overlaps import Overlaps, marks
+from pipeline.history.overlaps import A_LITTLE, Overlaps, marks
 from pipeline.history.retention import Retention, used
 from pipeline.history.schema import EVENT_ROW_BYTES, FORMAT, NARROW, SCHEMA, UPGRADES, WIDE
 from pipeline.model.records import GapCause
@@ -56,6 +56,7 @@ class Writer:
         self._retention = Retention(path)
         self._standing = _Standing()
         self._has_written = False
+        self._floor = 0  # see Overlaps
         self._noted: list[tuple[Samples, int]] = []  # for `_standing`, once the transaction has succeeded
         self.reported_damage: tuple[int, str] | None = None  # by a reader: the file's inode, and what is wrong
         self.lacks_held_values: GapCause | None = None  # whoever gives each tag's present value again clears this
@@ -92,9 +93,9 @@ class Writer:
         with database:
             database.execute("BEGIN IMMEDIATE")
             if until and not self._has_written:
-                self._mark_crash(database, chunk.tags, min(until, self._died_at or until), last_written)
+                self._mark_crash(database, chunk, until, last_written)
             self._insert(database, standing, WIDE, written)
-            self._store_values(database, chunk, written)
+            floor = self._store_values(database, chunk, written)
             rows = [(first, written, row) for first, row in encode_events(chunk.events)]
             database.executemany("INSERT INTO events VALUES (NULL, ?, ?, ?)", rows)
             event_bytes = sum(len(row) + EVENT_ROW_BYTES for _, _, row in rows)
@@ -103,7 +104,7 @@ class Writer:
                 (None if chunk.final else chunk.ended, written, chunk.ended, event_bytes),
             )
             self._merge(database)
-        self._has_written = True
+        self._has_written, self._floor = True, floor
         for noted in self._noted:
             self._standing.note(*noted)
         return used(database)
@@ -113,24 +114,31 @@ class Writer:
         if database:
             database.close()
 
-    def _mark_crash(self, database: sqlite3.Connection, tags: KeptTags, until: int, written: int) -> None:
+    def _mark_crash(self, database: sqlite3.Connection, chunk: Chunk, until: int, written: int) -> None:
         """Only the file knows where its record ended. The marks belong to its last write."""
+        tags = chunk.tags
         wanted = set(tags.names[tags.slots].tolist())
         series = np.array([number for number, name in database.execute("SELECT * FROM series") if name in wanted], int)
-        ending = Chunk(tags, began=until, ended=until)
-        self._put(database, Overlaps(database, written), ending, marks(np.sort(series), until + 1), written)
+        overlaps = Overlaps(database, written)
+        until = overlaps.crashed_at(until, self._died_at)
+        self._put(database, overlaps, Chunk(tags, began=until, ended=until), marks(np.sort(series), until + 1), written)
+        if self._died_at:
+            self._floor = until + 1
+            chunk.leapt |= self._died_at < until - A_LITTLE  # the last publisher did not live to store that leap
 
-    def _store_values(self, database: sqlite3.Connection, chunk: Chunk, written: int) -> None:
+    def _store_values(self, database: sqlite3.Connection, chunk: Chunk, written: int) -> int:
         kept = self._number(database, chunk.tags)
-        samples, overlaps = Samples.of_many(chunk.batches, self._series), Overlaps(database, written)
+        samples, overlaps = Samples.of_many(chunk.batches, self._series), Overlaps(database, written, self._floor)
         lost_from = chunk.lost_from
         if chunk.leapt or not self._has_written:
             goes_on = chunk.leapt or self._died_at is not None
             if since := overlaps.follow_gateway(chunk, samples, goes_on):
                 lost_from, self.lacks_held_values = since, None if chunk.leapt else GapCause.CLOCK
+        samples = overlaps.above_floor(samples.sorted("series"))
         if lost_from:
-            samples = Samples.join([marks(kept, lost_from), samples])
-        self._put(database, overlaps, chunk, samples.sorted("series"), written)
+            samples = Samples.join([marks(kept, lost_from), samples]).sorted("series")
+        self._put(database, overlaps, chunk, samples, written)
+        return overlaps.floor
 
     def _put(self, database: sqlite3.Connection, overlaps: Overlaps, chunk: Chunk, samples: Samples, at: int) -> None:
         samples = overlaps.follow_sources(chunk, samples)

@@ -23,6 +23,7 @@ from pipeline.publisher.timeline import STEP, Timeline
 log = logging.getLogger(__name__)
 
 _IN_FLIGHT = 10**9  # nanoseconds for which a value that has been read may be on its way to an empty ring
+_TO_RESTART = 5 * 10**9  # a publisher, while the workers go on
 
 
 class Consumer(Protocol):
@@ -54,6 +55,8 @@ class RecordStream:
         self._died_at = self._watermark.load() if self._watermark else 0  # the last publisher, in this run
         self._newest = self._died_at or (beginning.started if beginning else 0)
         self._timeline = Timeline(self._newest)
+        if self._died_at > time.time_ns():
+            self.clock_left(self._died_at + _TO_RESTART)
         self._wanted: dict[Consumer, Mask] = {}
         self._recorded: Mask | None = None  # what any consumer wants; None if that is nothing
         self._tags: TagList | None = None
@@ -80,6 +83,10 @@ class RecordStream:
             self._tell(gap)
         self._open(consumer, None if gap.cause is GapCause.CLOCK else gap)
 
+    def clock_left(self, at: int) -> None:
+        """The gateway's clock was set back from this time. Values that it dated before may still be on their way."""
+        self._timeline.leave(at)
+
     def unsubscribe(self, consumer: Consumer) -> None:
         self._mark(consumer, np.flatnonzero(self._wanted.pop(consumer)), status.BAD_SHUTDOWN, time.time_ns())
         self._join_wants()
@@ -94,7 +101,7 @@ class RecordStream:
             keep = keep & (batch.status != status.BAD_WAITING_FOR_INITIAL_DATA)
         if (kept := _rows(batch, keep)) is None or (news := self._without_replays(kept)) is None:
             return None
-        if np.count_nonzero(self._timeline.late(news := self._dated_back(news))):
+        if np.count_nonzero(self._timeline.late(news := self._dated(news))):
             return self._placed(news)
         self._timeline.advance(news)
         return news
@@ -104,7 +111,7 @@ class RecordStream:
         kept = None if self._recorded is None else _rows(batch, self._recorded[batch.slots])
         if kept and np.count_nonzero(waiting := kept.status == status.BAD_WAITING_FOR_INITIAL_DATA):
             kept = replace(kept, time=np.where(waiting, time.time_ns(), kept.time))  # a new input has no time yet
-        return kept and self._placed(self._dated_back(kept))
+        return kept and self._placed(self._dated(kept))
 
     @contextmanager
     def outage_since(self, since: int) -> Iterator[None]:
@@ -139,7 +146,8 @@ class RecordStream:
             slots = slots[self._table.status[slots] != status.BAD_WAITING_FOR_INITIAL_DATA]  # else it has its mark
             self._in_gap[slots] = True
             since = self._newest if gap.since is None else gap.since
-            self.record(self._placed(Batch.null(slots, self._table.types[slots], status.BAD_DATA_LOST, since)))
+            marks = Batch.null(slots, self._table.types[slots], status.BAD_DATA_LOST, since)
+            self.record(self._placed(self._dated(marks)))
 
     def caught_up(self) -> None:
         """Every ring is empty, so a gap that a kill makes now did not begin long ago."""
@@ -205,12 +213,11 @@ class RecordStream:
             self._note_time(placed := self._timeline.follow(batch))
             _give(consumer, Values(placed))
 
-    def _dated_back(self, batch: Batch) -> Batch:
-        if self._outage_since is None:
-            return batch
-        return replace(
-            batch, time=np.where(batch.status == status.BAD_NO_COMMUNICATION, self._outage_since, batch.time)
-        )
+    def _dated(self, batch: Batch) -> Batch:
+        if self._outage_since is not None:
+            silent = batch.status == status.BAD_NO_COMMUNICATION
+            batch = replace(batch, time=np.where(silent, self._outage_since, batch.time))
+        return self._timeline.by_present_clock(batch, time.time_ns()) if self._timeline.left else batch
 
     def _end_gaps(self, slots: Slots) -> None:
         """No newer value has followed one that a mark overtook, so that one holds now."""

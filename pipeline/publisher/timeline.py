@@ -22,12 +22,14 @@ from pipeline.model.types import Mask, Slots, Times
 STEP = 1000  # the least between two times, since stores keep microseconds
 _A_LITTLE = 2 * 10**9
 _TO_NOTICE = 30 * 10**9  # that a source has fallen silent
+_STEPS_BACK = 8  # of the clock, that a value on its way may have missed
 
 
 class Timeline:
     def __init__(self, floor: int) -> None:
         """Nothing that was recorded before this timeline began is later than `floor`."""
         self._floor = floor
+        self.left: list[int] = []  # the times from which the gateway's clock was set back, until it reaches them again
         self._next: Times = np.zeros(0, np.int64)  # by slot: the earliest time that its next change may have
         self._marked: Times = np.zeros(0, np.int64)  # by slot: when its last Bad status was
         self._unheard: Times = np.zeros(0, np.int64)  # by slot: how early a value can be that this status overtook
@@ -51,6 +53,17 @@ class Timeline:
     def set_back(self, to: int) -> None:
         self._floor = min(self._floor, to)
         np.minimum(self._next, to + STEP, out=self._next)
+
+    def leave(self, at: int) -> None:
+        self.left = [*self.left[-_STEPS_BACK:], at]
+
+    def by_present_clock(self, batch: Batch, now: int) -> Batch:
+        """What was dated just before the clock was set back gets the time of its arrival, and not one in the future."""
+        self.left = [at for at in self.left if at > now]
+        for at in self.left:
+            if (early := (batch.time > max(now + _A_LITTLE, at - _TO_NOTICE)) & (batch.time <= at)).any():
+                batch = replace(batch, time=np.where(early, now, batch.time))
+        return batch
 
     def late(self, batch: Batch) -> Mask:
         return batch.time < self._next[batch.where]

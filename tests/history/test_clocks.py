@@ -28,8 +28,8 @@ def merge_blocks(request):
 
 
 def held_now(p, name):
-    with reading(p.history.path, whole_until=now() + 1000) as reader:
-        return reader.at(name, np.array([now()]), Quality()).batch().value(0)
+    with reading(p.history.path, whole_until=(present := now())) as reader:
+        return reader.at(name, np.array([present]), Quality()).batch().value(0)
 
 
 async def change(p, **values):
