@@ -13,12 +13,12 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Mutable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import cache
-from importlib.metadata import entry_points
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, Protocol, Self, TypeAlias, TypeVar
 
 import numpy as np
 
 from pipeline.model import status
+from pipeline.model.plugins import load_plugin, plugin_names
 from pipeline.model.settings import DeviceSettings
 from pipeline.model.tag import Tag
 from pipeline.model.types import Bits, Boxed, DataType, Slots, Statuses, Times, Types, Value
@@ -287,10 +287,10 @@ class Driver(ABC, Generic[S]):
 
 
 def driver_names() -> list[str]:
-    return sorted(entry_points(group="ringway.drivers").names)
+    return plugin_names("ringway.drivers")
 
 
 @cache
 def load_driver(name: str) -> Driver[Any]:
-    driver: Driver[Any] = entry_points(group="ringway.drivers")[name].load()()
+    driver: Driver[Any] = load_plugin("ringway.drivers", name)()
     return driver

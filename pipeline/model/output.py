@@ -8,7 +8,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
-from importlib.metadata import entry_points
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any, Generic, NamedTuple, Protocol, TypeAlias, TypeVar
@@ -17,6 +16,7 @@ from pydantic import Field
 
 from pipeline.model.access import Identity
 from pipeline.model.batch import Batch
+from pipeline.model.plugins import load_plugin, plugin_names
 from pipeline.model.records import AlarmEvent, Record, TagList
 from pipeline.model.settings import Listed, Settings
 from pipeline.model.types import Objects, Slots
@@ -179,11 +179,11 @@ class Output(ABC, Generic[S]):
 
 
 def output_names() -> list[str]:
-    return sorted(entry_points(group=OUTPUTS_GROUP).names)
+    return plugin_names(OUTPUTS_GROUP)
 
 
 @cache
 def load_output(name: str) -> type[Output[Any]]:
     """By its entry point. An output that a section implies has none, and is named as `module:Class`."""
-    output: type[Output[Any]] = resolve_name(name) if ":" in name else entry_points(group=OUTPUTS_GROUP)[name].load()
+    output: type[Output[Any]] = resolve_name(name) if ":" in name else load_plugin(OUTPUTS_GROUP, name)
     return output
