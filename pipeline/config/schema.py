@@ -4,6 +4,7 @@ from typing import Any
 
 from pydantic import BaseModel
 from pydantic.json_schema import GenerateJsonSchema, models_json_schema
+from pydantic_core import to_jsonable_python
 
 from pipeline.config.devices import DEVICE_KEYS
 from pipeline.config.environment import SECRET_SOURCES
@@ -20,6 +21,10 @@ _TEXT: Schema = {"type": ["string", "number", "boolean"]}  # what YAML makes of 
 class _Generator(GenerateJsonSchema):
     def field_title_should_be_set(self, schema: object) -> bool:
         return False
+
+    def encode_default(self, dft: Any) -> Any:
+        """Pydantic would build a serializer for each."""
+        return to_jsonable_python(dft)
 
 
 def config_schema() -> Schema:

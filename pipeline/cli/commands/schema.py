@@ -1,7 +1,5 @@
 """`ringway schema`"""
 
-import json
-
 import typer
 
 app = typer.Typer()
@@ -10,6 +8,8 @@ app = typer.Typer()
 @app.command("schema")
 def schema() -> None:
     """Print the config's JSON Schema, which gives editors completion."""
+    from pydantic_core import to_json
+
     from pipeline.config.schema import config_schema
 
-    print(json.dumps(config_schema(), indent=2))
+    print(to_json(config_schema(), indent=2, ensure_ascii=True).decode())
