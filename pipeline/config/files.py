@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from pipeline.config.report import Report
-from pipeline.config.sources import current_sources
+from pipeline.config.sources import Sources, current_sources
 
 MAX_FILE_BYTES = 128 * 2**20
 
@@ -26,10 +26,25 @@ def list_directory(path: Path) -> list[Path] | None:
     if sources and sources.is_copy:
         names = sources.listings.get(key)
     else:
-        names = sorted(file.name for file in path.iterdir()) if path.is_dir() else None
+        names = _names_in(path)
         if sources and names is not None:
             sources.listings[key] = names
     return None if names is None else [path / name for name in names]
+
+
+def are_on_disk(sources: Sources, config: Path) -> bool:
+    """Whether compiling `config` now would read just these files."""
+    if next(iter(sources.packed), None) != _key(config):
+        return False
+    try:
+        same = (read_from_disk(Path(path), MAX_FILE_BYTES) == sources.content(path) for path in sources.packed)
+        return all(same) and all(_names_in(Path(path)) == names for path, names in sources.listings.items())
+    except (ValueError, OSError):
+        return False
+
+
+def _names_in(path: Path) -> list[str] | None:
+    return sorted(file.name for file in path.iterdir()) if path.is_dir() else None
 
 
 def _key(path: Path) -> str:

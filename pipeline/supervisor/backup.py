@@ -33,6 +33,7 @@ _CONFIG_FILE = "ringway-config.zip"  # next after the format
 # A new box must not fall back on the config of the old one, and a restore must not undo a logout.
 _OF_THIS_BOX = (LAST_GOOD_FILE, REFUSAL_FILE, LOGINS_FILE)
 _OF_THE_FILE_SYSTEM = "lost+found"  # where state_dir is a disk of its own
+_ASK_EVERY = 0.005  # seconds, while Redis saves
 
 
 def back_up(settings: GatewaySettings, target: Path, sources: Sources | None = None) -> list[Path]:
@@ -122,10 +123,10 @@ def _dump_redis(path: Path) -> Path | None:
     try:
         with redis.Redis(unix_socket_path=short_path(path)) as server:
             while (about := server.info("persistence"))["rdb_bgsave_in_progress"] or about["aof_rewrite_in_progress"]:
-                time.sleep(0.05)
+                time.sleep(_ASK_EVERY)
             server.bgsave(schedule=False)
             while (about := server.info("persistence"))["rdb_bgsave_in_progress"]:
-                time.sleep(0.05)
+                time.sleep(_ASK_EVERY)
     except redis.RedisError as error:
         raise UserError(f"the job store could not be saved: {error}") from None
     if about["rdb_last_bgsave_status"] != "ok":

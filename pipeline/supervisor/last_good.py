@@ -56,11 +56,11 @@ class LastGood:
 
 def zipped(sources: Sources, config: str = "") -> bytes:
     contents = {"format": FORMAT, "config": config, "listings": sources.listings, "files": list(sources.packed)}
-    with zipfile.ZipFile(buffer := io.BytesIO(), "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+    with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
         archive.writestr(zipfile.ZipInfo(_CONTENTS), json.dumps(contents))
         for path in sources.packed:
             member = zipfile.ZipInfo(path.lstrip("/"))  # undated, since zip cannot hold a clock before 1980
-            archive.writestr(member, sources.content(path), zipfile.ZIP_DEFLATED)
+            archive.writestr(member, sources.content(path), zipfile.ZIP_DEFLATED, compresslevel=1)
     return buffer.getvalue()
 
 

@@ -6,7 +6,9 @@ import shutil
 import pytest
 
 from pipeline.config.disabled import DisabledDevices
+from pipeline.config.files import are_on_disk
 from pipeline.config.load import load_plan
+from pipeline.config.sources import Sources
 from pipeline.runtime.kept import KeptValues
 from tests.supervisor.test_backup import RECIPE, archive_of
 from tests.support.gateway import ringway
@@ -80,3 +82,19 @@ def test_a_backup_of_the_first_format_restores_to_a_config_that_exists(tmp_path)
     (tmp_path / "line.yaml").touch()
     assert ringway("restore", tmp_path / "line.yaml", tmp_path / "old").returncode == 0
     assert (tmp_path / "state/line/users.json").read_text() == "{}"
+
+
+@pytest.mark.parametrize("edited", ["line.yaml", "tags/plc.csv", "recipes/press.yaml", "recipes/new.yaml"])
+def test_the_running_files_stand_for_those_on_the_disk_only_until_one_is_edited(tmp_path, edited):
+    home = tmp_path / "etc"
+    for name, text in FILES.items():
+        (home / name).parent.mkdir(parents=True, exist_ok=True)
+        (home / name).write_text(text)
+    with (sources := Sources()).in_use():
+        load_plan(home / "line.yaml")
+    assert are_on_disk(sources, home / "line.yaml")
+    assert not are_on_disk(sources, home / "other.yaml")
+    (home / edited).write_text("# edited\n")
+    assert not are_on_disk(sources, home / "line.yaml")
+    (home / "line.yaml").unlink()
+    assert not are_on_disk(sources, home / "line.yaml")
