@@ -5,12 +5,12 @@ value that is empty, `~` or `null` becomes None. Messages quote no value, since 
 """
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from sys import intern
 from typing import Any
 
 import yaml
-from yaml import AliasEvent, MappingEndEvent, MappingStartEvent, ScalarEvent, SequenceStartEvent
+from yaml import AliasEvent, MappingEndEvent, MappingStartEvent, ScalarEvent, SequenceEndEvent, SequenceStartEvent
 
 from pipeline.config.report import Line, Report, shown
 
@@ -83,10 +83,11 @@ def section(parent: Map, key: str, report: Report, example: str) -> Map:
     return Map(parent.line_of(key))
 
 
-def parse(text: str, report: Report) -> Map:
+def parse(text: str, report: Report, unread: Container[str] = ()) -> Map:
+    """The top-level keys in `unread` get None in place of their mapping or list."""
     parser = yaml.CBaseLoader(text)
     try:
-        root = _Builder(parser.get_event, report).document()
+        root = _Builder(parser.get_event, report, unread).document()
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 0
         if "nesting depth" in str(error.problem):  # libyaml looks ahead, and may reach its own limit first
@@ -109,8 +110,9 @@ def parse(text: str, report: Report) -> Map:
 
 
 class _Builder:
-    def __init__(self, next_event: Callable[[], Any], report: Report) -> None:
+    def __init__(self, next_event: Callable[[], Any], report: Report, unread: Container[str]) -> None:
         self._next = next_event
+        self._unread = unread
         self._report = report
         self._anchors: dict[str, tuple[object, int]] = {}  # the node and its size
         self._nodes = 0
@@ -153,6 +155,21 @@ class _Builder:
             self._anchors[event.anchor] = node, self._nodes - before + (end - event.start_mark.index) // _LONG_TEXT
         return node
 
+    def _pass_over(self, event: Any, depth: int) -> None:
+        """Builds only what has an anchor, since another section may refer to it."""
+        next_event, level = self._next, depth
+        while True:
+            kind = type(event)
+            if kind is MappingEndEvent or kind is SequenceEndEvent:
+                level -= 1
+            elif event.anchor or level > MAX_DEPTH:
+                self._node(event, level)
+            elif kind is not ScalarEvent:
+                level += 1
+            if level == depth:
+                return
+            event = next_event()
+
     def _count(self, nodes: int, line: int) -> None:
         self._nodes += nodes
         if self._nodes > MAX_NODES:
@@ -160,7 +177,7 @@ class _Builder:
 
     def _sequence(self, depth: int) -> Seq:
         items = Seq()
-        while type(event := self._next()) is not yaml.SequenceEndEvent:
+        while type(event := self._next()) is not SequenceEndEvent:
             items.append(self._node(event, depth))
             items.lines.append(event.start_mark.line + 1)
         self._closing = event
@@ -177,7 +194,11 @@ class _Builder:
             event = next_event()
             # Nearly every value is plain text, which takes no call.
             if type(event) is not ScalarEvent or (value := event.value) in _NULLS or event.anchor or event.tag:
-                value = self._node(event, depth)
+                if depth == 1 and key in self._unread:
+                    self._pass_over(event, depth)
+                    value = None
+                else:
+                    value = self._node(event, depth)
             if key in node:
                 self._report.add(line, f"duplicate key {shown(key)}, first on line {node.line_of(key)}; remove one")
                 continue

@@ -1,6 +1,6 @@
 """The config file to settings, or to a whole plan. Each function raises a ConfigError that lists every mistake."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -27,20 +27,27 @@ from pipeline.model.errors import UserError
 from pipeline.model.tag import Tag, TagSpec
 from pipeline.runtime.tasks import paused_collector
 
+_OF_RULES = ("alarms", "calculated", "memory", "links")  # the sections that can have thousands of entries
+
 
 def load_settings(path: Path) -> GatewaySettings:
     """For commands that talk to a running gateway. What is about tags goes unchecked, and so do secrets."""
-    return load_aliases(path)[0]
+    return _load_bare(path, unread=(*_OF_RULES, *COMPILED_KEYS))[0]
 
 
 def load_aliases(path: Path) -> tuple[GatewaySettings, Aliases]:
     """As `load_settings`, with the aliases, which go unchecked."""
+    settings, root = _load_bare(path, unread=("alarms", "links"))
+    return settings, Aliases(root)
+
+
+def _load_bare(path: Path, unread: Container[str]) -> tuple[GatewaySettings, Map]:
     validator = Validator(Report(path), path.absolute().parent, needs_secrets=False)
     with paused_collector():
-        settings = _bare_settings(root := _read(path, validator.report), path, validator)
+        settings = _bare_settings(root := _read(path, validator.report, unread), path, validator)
     validator.report.finish()
     assert settings
-    return settings, Aliases(root)
+    return settings, root
 
 
 def load_plan(path: Path, state_dir: Path | None = None, needs_secrets: bool = True, memo: Memo | None = None) -> Plan:
@@ -85,11 +92,11 @@ def load_plan(path: Path, state_dir: Path | None = None, needs_secrets: bool = T
     )
 
 
-def load_device(path: Path, name: str | None) -> Device:
+def load_device(path: Path, name: str | None) -> tuple[GatewaySettings, Device]:
     """One device, or with no name the only one. The others go unchecked, and so do the secrets of other sections."""
     validator = Validator(Report(path), path.absolute().parent)
     with paused_collector():
-        root = _read(path, validator.report)
+        root = _read(path, validator.report, unread=(*_OF_RULES, "aliases"))
         names = list(section(root, "devices", validator.report, "oven: {driver: modbus}"))
         settings = _bare_settings(root, path, replace(validator, needs_secrets=False))
         validator.report.finish()
@@ -102,7 +109,7 @@ def load_device(path: Path, name: str | None) -> Device:
         devices = compiler.compile_all(root, only=name or names[0])
     validator.report.finish()
     [device] = devices.values()
-    return device
+    return settings, device
 
 
 def build_device(
@@ -125,20 +132,19 @@ def _as_map(values: Mapping[str, object]) -> Map:
     return node
 
 
-def _read(path: Path, report: Report) -> Map:
+def _read(path: Path, report: Report, unread: Container[str] = ()) -> Map:
     try:
         text = decode(read_bytes(path), report)
     except ValueError as error:
         raise ConfigError([Problem("", 0, str(error))]) from None
     if text is None:
         raise ConfigError(report.problems)
-    return with_overrides(parse(text, report), GatewaySettings.model_fields, report)
+    return with_overrides(parse(text, report, unread), GatewaySettings.model_fields, report)
 
 
 def _bare_settings(root: Map, path: Path, validator: Validator) -> GatewaySettings | None:
-    """Without the sections that can have thousands of entries."""
     node = root.over()
-    for key in ("alarms", "calculated", "memory", "links"):
+    for key in _OF_RULES:
         node.pop(key, None)
     return _settings(node, path, validator)
 

@@ -271,7 +271,27 @@ def test_one_device_loads_while_others_are_wrong(tmp_path):
           press: {driver: modbus, host: 127.0.0.1, tags_file: missing.csv}
         alarms: {hot: {when: "press.temp >"}}
     """)
-    assert [tag.name for tag in load_device(path, "oven").tags] == ["running"]
+    assert [tag.name for tag in load_device(path, "oven")[1].tags] == ["running"]
     for name, message in (("press", "missing.csv"), ("ovem", "'oven'"), (None, "has 2 devices")):
         with pytest.raises(UserError, match=message):
             load_device(path, name)
+
+
+def test_settings_may_refer_to_an_anchor_in_a_section_that_is_passed_over(tmp_path):
+    path = tmp_path / "plant.yaml"
+    path.write_text("""
+        alarms: {hot: {when: "1 > 0", message: &name kiln}, odd: [[a, {b: *name}], []]}
+        devices: {oven: {driver: modbus, vars: &rpc {port: 4999}}}
+        aliases: {}
+        name: *name
+        rpc: *rpc
+    """)
+    settings = load_settings(path)
+    assert (settings.name, settings.rpc.port, settings.alarms) == ("kiln", 4999, {})
+
+
+@pytest.mark.parametrize(("text", "message"), [("[" * 40 + "]" * 40, "too deeply"), ("{a: [}", "not valid YAML")])
+def test_a_section_that_is_passed_over_must_still_be_yaml(tmp_path, text, message):
+    (path := tmp_path / "plant.yaml").write_text(f"alarms: {text}\n")
+    with pytest.raises(ConfigError, match=message):
+        load_settings(path)

@@ -9,7 +9,7 @@ import uvloop
 from pipeline.cli.commissioning.device_options import DeviceFlags, TagFlags
 from pipeline.cli.trace_printing import printed_trace
 from pipeline.config.disabled import DisabledDevices
-from pipeline.config.load import build_device, load_device, load_settings
+from pipeline.config.load import build_device, load_device
 from pipeline.config.report import ConfigError, Report, shown, suggest
 from pipeline.config.tag_list import Amender, SpecPool, TagList
 from pipeline.device_io.connection import Connection
@@ -32,9 +32,9 @@ def find_device(flags: DeviceFlags, writing: bool = False) -> Device:
         return build_device(flags.driver, keys, {}, flags.driver.lower())
     if flags.driver or keys:
         raise UserError("--config says how to reach the device; leave out --driver, --host, --port and --set")
-    device = load_device(flags.config, flags.name)
+    settings, device = load_device(flags.config, flags.name)
     # A look is allowed, since a device is often disabled to free its line for one.
-    disabled = DisabledDevices(load_settings(flags.config).state_dir).names() if writing else ()
+    disabled = DisabledDevices(settings.state_dir).names() if writing else ()
     if writing and (not device.enabled or device.name in disabled):
         raise UserError(f"{device.name} is out of service; nothing was sent")
     return device
@@ -43,7 +43,9 @@ def find_device(flags: DeviceFlags, writing: bool = False) -> Device:
 def find_tags(device: Device, words: Sequence[str], flags: TagFlags, writing: bool) -> list[Tag]:
     """Each word is the name of one of the device's tags, or else an address."""
     keys = _pairs("--tag", flags.keys, {"type": flags.type, "order": flags.order, "length": flags.length})
-    named = {name: tag for tag in device.tags for name in (f"{device.name}.{tag.name}", tag.name)}
+    sought = {*words, *(word.removeprefix(f"{device.name}.") for word in words)}
+    meant = [tag for tag in device.tags if tag.name in sought]
+    named = {name: tag for tag in meant for name in (f"{device.name}.{tag.name}", tag.name)}
     if keys and (not words or any(word in named for word in words)):
         raise UserError("--type, --order, --length and --tag describe an address; a named tag follows its config")
     tags = []
@@ -52,7 +54,8 @@ def find_tags(device: Device, words: Sequence[str], flags: TagFlags, writing: bo
             tags.append(named.get(word) or _at_address(device, word, keys, writing))
         except ConfigError as error:
             hint = suggest(word, [tag.name for tag in device.tags])
-            raise UserError(f"{error}\n{device.name} has no tag of that name{hint}" if named else str(error)) from None
+            unnamed = f"\n{device.name} has no tag of that name{hint}" if device.tags else ""
+            raise UserError(f"{error}{unnamed}") from None
     return tags
 
 

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 
 from pipeline.cli.commissioning.target import talk
 from pipeline.cli.commissioning.value_text import explain, raw_value, show
+from pipeline.device_io.connection import Connection
 from pipeline.device_io.whole import read_whole
 from pipeline.model import status
 from pipeline.model.device import Device
-from pipeline.model.driver import Link, LinkError, Write
+from pipeline.model.driver import Link, LinkError, Reading, Write
 from pipeline.model.errors import UserError
 from pipeline.model.tag import NEVER, Tag
 from pipeline.model.types import DataType
@@ -24,7 +25,7 @@ async def _write(link: Link, tag: Tag, words: Sequence[str], patience: float) ->
     if tag.spec.poll == NEVER:
         await _send(link, tag, tag.spec.raw_code, words, patience)
         return f"{tag.name}: written"
-    [before] = show([tag], reading := await read_whole(link, [tag]))
+    [before] = show([tag], reading := await _read_before(link, tag))
     code = tag.spec.raw_code
     if tag.spec.type is DataType.UNKNOWN:
         if status.is_bad(before.status):
@@ -36,6 +37,17 @@ async def _write(link: Link, tag: Tag, words: Sequence[str], patience: float) ->
     except LinkError as error:  # a write may well restart the device; it must not look as if it had failed
         return f"{tag.name}: written, but it cannot be read back: {error}"
     return f"{tag.name}: written; it was {before.text}, and is now {after}"
+
+
+async def _read_before(link: Link, tag: Tag) -> Reading:
+    """Twice. A second reply shows that the device keeps its connection, so the write need not wait for a hang-up."""
+    for _ in range(2):
+        reading = await read_whole(link, [tag])
+        if status.is_bad(int(reading.status[0])):  # perhaps nothing was asked
+            break
+        if isinstance(link.keeper, Connection):
+            link.keeper.uses += 1
+    return reading
 
 
 async def _send(link: Link, tag: Tag, code: int, words: Sequence[str], patience: float) -> None:
