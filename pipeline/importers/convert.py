@@ -107,8 +107,8 @@ def _with_mended_quotes(text: str, table: Table, is_first: Callable[[list[str]],
 
 
 def _read_xml(data: bytes, out: Collector) -> None:
-    sieve = l5x.Sieve()  # what an L5X needs includes the `Tag` of a tag table
-    root = parse_xml(data, lambda tag, attributes: sieve.is_wanted(tag, attributes) or tag == "Constant", out.report)
+    sieve = l5x.Sieve(also=("Tag", "Constant"))  # those of a tag table
+    root = parse_xml(data, sieve.is_wanted, out.report)
     if root.tag == "Project" and "kepware" in str(root.attributes).lower():
         out.report.stop(root.line, f"a project in XML cannot be imported; {_AS_JSON}")
     read = {"RSLogix5000Content": l5x.read_l5x, "Tagtable": tia_tags.read_xml}.get(root.tag)

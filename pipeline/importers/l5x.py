@@ -1,6 +1,6 @@
 """Studio 5000's L5X export."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from pipeline.config.report import shown
 from pipeline.importers.collector import Collector
@@ -23,7 +23,8 @@ _STRING = [Declared("LEN", "DINT"), Declared("DATA", "SINT", "1")]
 class Sieve:
     """Picks the elements to keep. Of the tags' values, that is only as much as shows each type's members once."""
 
-    def __init__(self) -> None:
+    def __init__(self, also: Iterable[str] = ()) -> None:
+        self._elements = _ELEMENTS.union(also)
         self._shown: set[str] = set()
         self._in_module = False  # a module's tag has its type nowhere but in its data
 
@@ -38,7 +39,7 @@ class Sieve:
             if (kind := attributes.get("DataType", "")) in self._shown:
                 return False
             self._shown.add(kind)
-        return tag in _ELEMENTS
+        return tag in self._elements
 
 
 def read_l5x(root: Element, out: Collector) -> None:
@@ -70,7 +71,7 @@ def _name(element: Element) -> str:
 def _declared(element: Element, scope: str = "") -> Declared:
     given = element.attributes.get
     return Declared(
-        _name(element),
+        given("Name", ""),
         given("DataType", ""),
         given("Dimensions") or given("Dimension", ""),
         description.text if (description := element.child("Description")) else "",

@@ -5,6 +5,7 @@ the same rule, so `import`, `browse --csv` and `mirror` give one tag one name.
 """
 
 import re
+from functools import lru_cache
 from typing import NamedTuple
 
 from pipeline.config.report import shown
@@ -42,6 +43,7 @@ class Declared(NamedTuple):
     alias_for: str = ""
 
 
+@lru_cache(maxsize=64)
 def access_of(external: str, constant: str) -> str:
     access = external.strip().lower() or "read/write"
     return "read only" if constant.strip().lower() == "true" and access != "none" else access

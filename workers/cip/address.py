@@ -23,6 +23,8 @@ def parse_address(text: str) -> Address:
     text = text.strip()
     if len(text) > _LONGEST:
         raise ValueError(f"a Logix address has at most {_LONGEST} characters")
+    if text.isidentifier() and text.isascii():  # as most are
+        return Address((Part(text, ()),), None)
     program = scope[0] if (scope := _PROGRAM.match(text)) else ""
     words = text.removeprefix(program).split(".")
     bit = int(words.pop()) if len(words) > 1 and _BIT.fullmatch(words[-1]) else None
