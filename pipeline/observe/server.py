@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError, validate_call
+from pydantic_core import PydanticSerializationError, to_json
 
 from pipeline.model.errors import UserError
 from pipeline.runtime.sockets import short_path
@@ -26,7 +27,6 @@ MAX_CONNECTIONS = 256
 Methods = Mapping[str, Callable[..., Awaitable[Any]]]
 Open = Callable[[int], AbstractContextManager[Methods]]  # gives a connection its methods, from the caller's user id
 
-_to_json = json.JSONEncoder(separators=(",", ":")).encode
 checked = validate_call(config={"strict": True})  # for methods, since their arguments come from outside
 
 
@@ -83,10 +83,17 @@ class _Encoder:
         result = reply.get("result")
         if result is not None and result is self._edits:
             return self._line
-        line = _to_json(reply).encode() + b"\n"
+        line = _json_of(reply) + b"\n"
         if isinstance(result, list):
             self._edits, self._line = result, line
         return line
+
+
+def _json_of(reply: dict[str, Any]) -> bytes:
+    try:
+        return to_json(reply, ensure_ascii=True)
+    except PydanticSerializationError:  # half a surrogate pair, as in the name of a file that is not UTF-8
+        return json.dumps(reply, separators=(",", ":")).encode()
 
 
 async def _answer(methods: Methods, line: bytes) -> dict[str, Any]:

@@ -46,7 +46,10 @@ class TagQueries(Surface):
         self._baselines: dict[int, tuple[float, NDArray[np.uint32]]] = {}  # by sampler
 
     async def prepare(self) -> None:
-        self.hub.queries |= {"entries": self.entries, "sample": self.sample, "end_sampling": self.end_sampling}
+        self.hub.queries |= {name: getattr(self, name) for name in ("entries", "bad_tags", "sample", "end_sampling")}
+
+    async def bad_tags(self) -> dict[str, Any]:
+        return self.state()
 
     def state(self) -> dict[str, Any]:
         """The supervisor joins `bad_by_device` to its devices."""
@@ -78,7 +81,7 @@ class TagQueries(Surface):
                 raise UserError("`offset` goes with neither `cursor` nor `snapshot`")
             matching = await self._matching(pattern)
             found = self._candidates(device, 0, len(matching), bad)
-            found = found[matching[found]]
+            found = np.flatnonzero(matching) if isinstance(found, range) else found[matching[found]]
             entries = await self._in_turns(table.names, table.read(found[offset : offset + limit]))
             return {"entries": entries, "offset": offset, "total": len(found)}
         key, _, start = cursor.partition(":") if cursor else (self._take_snapshot() if snapshot else "", "", "0")
@@ -112,7 +115,7 @@ class TagQueries(Surface):
             return table.defined
         while pattern not in self._matches:
             names, matching = table.names, np.zeros(len(table), np.bool_)
-            matching[await _search(names, np.arange(len(names)), pattern, len(names))] = True
+            matching[await _search(names, range(len(names)), pattern, len(names))] = True
             if names is table.names:  # no reload came between
                 self._matches = dict([*self._matches.items(), (pattern, matching)][-_KEPT_MATCHES:])
         return self._matches[pattern]
@@ -120,12 +123,16 @@ class TagQueries(Surface):
     def reload(self, diff: ReloadDiff) -> None:
         self._matches = {}
 
-    def _candidates(self, device: str | None, start: int, end: int, bad: bool) -> Slots:
-        slots = self.hub.causes.bad_slots() if bad else np.arange(start, end)
+    def _candidates(self, device: str | None, start: int, end: int, bad: bool) -> Slots | range:
+        if device is None and not bad:
+            return range(start, end)
+        slots = self.hub.causes.bad_slots() if bad else None
         if device is not None:
             if device not in self.hub.plan.devices:
                 raise UserError(f"no device named {device!r}")
-            slots = slots[self.hub.table.device[slots] == self.hub.plan.devices[device].index]
+            owners, index = self.hub.table.device, self.hub.plan.devices[device].index
+            slots = np.flatnonzero(owners == index) if slots is None else slots[owners[slots] == index]
+        assert slots is not None
         return slots[slots.searchsorted(start) : slots.searchsorted(end)]
 
     def _take_snapshot(self) -> str:
@@ -184,18 +191,19 @@ def _largest(changes: NDArray[np.uint32], count: int) -> NDArray[np.intp]:
     return np.array(top, np.intp)
 
 
-async def _search(names: Objects, slots: Slots, pattern: str, most: int) -> list[int]:
-    match = matcher(pattern)
+async def _search(names: Objects, slots: Slots | range, pattern: str, most: int) -> list[int]:
+    """It looks first at no more names than a page holds, since often all of them match."""
+    match, size = matcher(pattern), min(most, _NAMES_A_TURN)
     found: list[int] = []
-    for start in range(0, len(slots), _NAMES_A_TURN):
-        some = slots[start : start + _NAMES_A_TURN]
+    while True:
+        piece, slots, size = slots[:size], slots[size:], _NAMES_A_TURN
+        some = np.arange(piece.start, piece.stop) if isinstance(piece, range) else piece
         some = some[names[some].astype(np.bool_)]
-        hits = itertools.compress(some.tolist(), map(match, names[some].tolist()))
+        hits = some.tolist() if pattern == "*" else itertools.compress(some.tolist(), map(match, names[some].tolist()))
         found += itertools.islice(hits, most - len(found))
-        if len(found) == most or start + _NAMES_A_TURN >= len(slots):
-            break
+        if len(found) == most or not len(slots):
+            return found
         await asyncio.sleep(0)
-    return found
 
 
 def _entries(hub: Hub, names: Objects, batch: Batch) -> list[dict[str, Any]]:

@@ -89,7 +89,7 @@ class StateApi:
         return await self._state("state")
 
     async def devices(self) -> list[dict[str, Any]]:
-        return snapshot.devices(self._supervisor, _bad_by_device(await self._detail("state")))
+        return snapshot.devices(self._supervisor, _bad_by_device(await self._detail("bad_tags")))
 
     async def stations(self) -> list[str]:
         jobs = self._supervisor.plan.settings.jobs

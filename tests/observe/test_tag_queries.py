@@ -68,3 +68,11 @@ async def test_a_name_without_wildcards_is_found_without_a_search(queries, monke
     assert (await queries.entries("d.Row[1]", 9, device="e"))["entries"] == []
     await queries.entries("d.Row[?]", 9)
     assert "e.a" in tried
+
+
+async def test_a_page_is_filled_from_beyond_the_names_that_are_looked_at_first(queries, monkeypatch):
+    monkeypatch.setattr(tags, "_NAMES_A_TURN", 2)
+    first = await queries.entries("*.a", 1)
+    last = await queries.entries("*.a", 1, first["cursor"])
+    assert ([e["tag"] for e in first["entries"] + last["entries"]], last["cursor"]) == (["d.a", "e.a"], None)
+    assert (await queries.entries("nothing", 1))["entries"] == []

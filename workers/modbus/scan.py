@@ -63,6 +63,10 @@ class Part:
         return list(map(Span, self._spans[::3], self._spans[1::3], self._spans[2::3]))
 
     @property
+    def tag_count(self) -> int:
+        return len(self._spans) // 3
+
+    @property
     def plain(self) -> bool:
         """Whether its data only has to be copied into the image."""
         return self.refusal is None and not self.bits
@@ -202,7 +206,7 @@ class ModbusScan(Scan):
 
     def describe(self) -> list[str]:
         return [
-            f"function {part.request.function}: {part.request.span}, {len(part.spans)} tag{'s' * (len(part.spans) > 1)}"
+            f"function {part.request.function}: {part.request.span}, {part.tag_count} tag{'s' * (part.tag_count > 1)}"
             for reads in self._blocks
             for part in reads.parts
         ]

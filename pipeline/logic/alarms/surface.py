@@ -1,7 +1,6 @@
 """The gateway's alarms: those in the config, and those that CNCs report."""
 
 import asyncio
-import heapq
 import logging
 import time
 from collections.abc import Callable, Mapping
@@ -93,7 +92,7 @@ class Alarms(Surface):
 
     def state(self) -> dict[str, Any]:
         events = self.listed.values()
-        worst = heapq.nlargest(_SHOWN, events, key=itemgetter("severity", "time"))
+        worst = sorted(events, key=itemgetter("severity", "time"), reverse=True)[:_SHOWN]
         return {
             "alarms": {
                 "configured": len(self._rules),
