@@ -84,6 +84,11 @@ def _parameters(model: type[Arguments]) -> tuple[str, ...]:
     return tuple(model.model_fields)
 
 
+@cache
+def _anonymous(role: str) -> Identity:
+    return Identity(ANONYMOUS, Role[role.upper()], "rpc")
+
+
 class Shared:
     """What all clients of the server have in common."""
 
@@ -170,7 +175,7 @@ class Client:
     def _identity(self) -> Identity:
         """As it is now: an account can be changed or removed while its user is connected."""
         if self.login is None:
-            identity = Identity(ANONYMOUS, Role[self._server.settings.anonymous.upper()], "rpc")
+            identity = _anonymous(self._server.settings.anonymous)
         else:
             identity = self._hub.accounts.current(self.login) or Identity("", Role.NONE, "rpc")
         if not identity.role:
