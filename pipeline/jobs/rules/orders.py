@@ -8,6 +8,7 @@ from pydantic import AwareDatetime, BaseModel, BeforeValidator, ConfigDict, Fiel
 
 from pipeline.jobs.rules.states import JobError, Refusal
 from pipeline.model.wording import in_plain_words
+from pipeline.runtime.tasks import paused_collector
 
 MAX_ORDER_BYTES = 256 * 1024
 MAX_ORDER_PARTS = 5000  # the time to read or encode an order grows with these
@@ -166,6 +167,7 @@ class Order(JsonModel):
         return self
 
 
+@paused_collector()  # or a full pass could fall within one long call of pydantic, which no other thread interrupts
 def parse_order(data: object) -> Order:
     """An order from decoded JSON. Raises JobError."""
     try:

@@ -9,6 +9,7 @@ from pydantic_core import from_json
 from pipeline.jobs.rules.job import Job, Response
 from pipeline.jobs.rules.orders import Parameter
 from pipeline.jobs.rules.progress import Progress
+from pipeline.runtime.tasks import paused_collector
 from pipeline.runtime.turns import map_in_turns
 
 T = TypeVar("T")
@@ -64,7 +65,7 @@ def parse_listed(fields: Mapping[str, str]) -> Listed:
 async def parse_all(parse: Callable[[T], R], records: list[T], largest: int) -> list[R]:
     """`largest` is a footprint. One large order alone would hold the event loop for many turns."""
     if largest > _LARGE:
-        return await asyncio.to_thread(lambda: list(map(parse, records)))
+        return await asyncio.to_thread(lambda: list(map(paused_collector()(parse), records)))
     return await map_in_turns(parse, records)
 
 
