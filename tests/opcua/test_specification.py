@@ -546,3 +546,10 @@ async def test_p6_6_7_6_a_renewal_shall_have_the_same_policy_and_mode(served, re
 async def test_p6_6_7_6_the_security_header_shall_be_verified(served, refused, field, value, outcome):
     async with refused(outcome), channel(served, own=CLIENT, bend=lambda c: setattr(c.security_policy, field, value)):
         pass
+
+
+def test_p4_5_5_4_endpoints_follow_each_client_s_url_and_the_logins_on_offer():
+    endpoints = Endpoints("x", OpcUaSettings(), SERVER)
+    for asked in [(None, True, False), ("opc.tcp://tür:1", True, False), ("opc.tcp://a:2", False, True)]:
+        whole = ua.ua_binary.struct_to_binary(ua.GetEndpointsResponse(Endpoints=endpoints.describe(*asked)))
+        assert endpoints.encode(*asked) == whole[28:]  # after the type and the header

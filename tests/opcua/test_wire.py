@@ -2,13 +2,15 @@
 
 import random
 import struct
+from datetime import UTC, datetime
 
 import pytest
 from asyncua import ua
-from asyncua.ua.ua_binary import nodeid_to_binary
+from asyncua.ua.ua_binary import nodeid_to_binary, struct_to_binary
 
 from pipeline.opcua.asyncua_adapter.decoding import BoundedBuffer
 from pipeline.opcua.encoding.wire import as_node, scan_nodes
+from pipeline.opcua.sessions import Request
 
 REST = b"\x0d\0\0\0"
 BETWEEN = (REST + b"\x03\x02\0").decode()
@@ -61,3 +63,21 @@ def test_only_as_many_are_read_as_the_count_says():
 def test_a_request_that_is_cut_short_is_refused(cut):
     with pytest.raises(ua.UaError):
         scanned(encoded([ua.NodeId("d.t", 2)] * 100, [REST] * 100)[:-cut])
+
+
+@pytest.mark.parametrize("audit_entry", [None, "", "shift 2"])
+@pytest.mark.parametrize("token", [ua.NodeId(b"\n" * 32), ua.NodeId(b"\n" * 32, 1), ua.NodeId()])
+def test_a_request_header_reads_the_same_in_every_form(token, audit_entry):
+    header = ua.RequestHeader(token, datetime.fromtimestamp(1000, UTC), 7, 0, audit_entry, 2500)
+    request = Request(None, 1, nodeid_to_binary(ua.NodeId(631)) + struct_to_binary(header) + b"body")
+    assert (request.service, request.token, request.stamp, request.handle) == (631, token, 1000, 7)
+    assert (request.timeout_hint, request.data) == (2.5, b"body")
+
+
+def test_an_id_is_skipped_to_its_end():
+    reader = BoundedBuffer(b"".join(map(nodeid_to_binary, ODD_NODES)) + b"\x03\x02\0\x02\0\0\0a")
+    for _ in ODD_NODES:
+        reader.skip_node_id()
+    assert len(reader) == 8
+    with pytest.raises(ua.uaerrors.BadDecodingError):
+        reader.skip_node_id()

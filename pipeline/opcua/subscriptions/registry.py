@@ -3,6 +3,7 @@
 import itertools
 import secrets
 import time
+from typing import Any
 
 from asyncua import ua
 
@@ -37,7 +38,8 @@ class Registry:
         self.by_key: dict[int, Subscription] = {}
         self.publish_queues: dict[Session, PublishQueue] = {}
 
-    def create(self, session: Session) -> Subscription:
+    def create(self, session: Session, *settings: Any) -> tuple[Subscription, bytes]:
+        """Takes and returns what `Subscription.configure` does."""
         self._check_room(session)
         if len(self.by_id) >= MAX_SUBSCRIPTIONS and not self._end_unused(None):
             raise ua.UaStatusCodeError(_Codes.BadTooManySubscriptions)
@@ -45,16 +47,19 @@ class Registry:
         while (number := secrets.randbelow(2**31 - 1) + 1) in self.by_id:
             pass
         key = next(key for key in itertools.count(1) if key not in self.by_key)
-        siblings = self.of(session)
-        memory = siblings[0].memory if siblings else SessionMemory(self._hub.budget)
+        queue = self.publish_queue(session)
+        sibling = next(iter(queue.subscriptions.values()), None)
+        memory = sibling.memory if sibling else SessionMemory(self._hub.budget)
         subscription = Subscription(number, key, session, memory, (self.engine, self.coalescer, self.events), self._end)
         if not self.pay(subscription, SUBSCRIPTION_BYTES):
             subscription.close()
             raise ua.UaStatusCodeError(_Codes.BadTooManySubscriptions)
         self.by_id[number] = self.by_key[key] = subscription
         self.engine.queues[key] = subscription.queues
-        subscription.attach(self.publish_queue(session))
-        return subscription
+        revised = subscription.configure(*settings)  # first, so that its timer is set only once
+        subscription.attach(queue)
+        self.coalescer.patience = min(self.coalescer.patience or _MAX_PATIENCE, subscription.interval / 4)
+        return subscription, revised
 
     def pay(self, subscription: Subscription, size: int) -> bool:
         """If the budget is used up, subscriptions that nobody reads end to make room."""

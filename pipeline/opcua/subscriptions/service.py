@@ -33,10 +33,8 @@ class SubscriptionServices:
 
     def _create(self, request: Request) -> None:
         interval, lifetime, keep_alive, most, enabled, priority = wire.ItemReader(request.data).unpack("<dIII?B")
-        subscription = self._registry.create(request.session)
+        subscription, revised = self._registry.create(request.session, interval, lifetime, keep_alive, most, priority)
         subscription.enabled = enabled
-        revised = subscription.configure(interval, lifetime, keep_alive, most, priority)
-        self._registry.pace()
         request.reply(struct.pack("<I", subscription.id), revised)
 
     def _modify(self, request: Request) -> None:
@@ -110,10 +108,11 @@ class SubscriptionServices:
         numbers, codes = reader.integers(), []
         check_count(len(numbers), MAX_SUBSCRIPTIONS)
         for number in numbers.tolist():
+            if codes:
+                yield
             try:
                 act(self._registry.own(request.session, number))
                 codes.append(_Codes.Good)
             except ua.UaStatusCodeError as error:
                 codes.append(error.code)
-            yield
         request.reply(wire.results(codes))

@@ -147,7 +147,9 @@ def decode_filter(encoded: bytes) -> Any:
 
 
 def integers(values: Sequence[int] | Statuses) -> bytes:
-    return INT32.pack(len(values)) + np.asarray(values, "<u4").tobytes()
+    if isinstance(values, np.ndarray):
+        return INT32.pack(len(values)) + values.astype("<u4", copy=False).tobytes()
+    return struct.pack(f"<i{len(values)}I", len(values), *values)
 
 
 def results(codes: Sequence[int] | Statuses) -> bytes:

@@ -13,7 +13,8 @@ import struct
 import termios
 import time
 from collections import deque
-from collections.abc import Awaitable, Callable, Generator
+from collections.abc import Awaitable, Callable
+from types import GeneratorType
 from typing import cast
 
 from asyncua import ua
@@ -323,7 +324,7 @@ class TcpChannel(asyncio.Protocol):
     def _serve(self, request: Request) -> Steps[None]:
         try:
             work = self._manager.dispatch(request)
-            if isinstance(work, Generator):
+            if isinstance(work, GeneratorType):
                 work = yield from work
             if work is not None:
                 self._run_beside(request, work)

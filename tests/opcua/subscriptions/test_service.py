@@ -428,3 +428,32 @@ async def test_values_are_sent_again_in_turns_and_items_may_end_meanwhile(plant,
         plant.set("t4", 2)
         assert list(steps)
         await seen.reaches({f"d.{name}": [1, 1] for name in names} | {"d.t4": [1, 2], "d.t5": [1]})
+
+
+async def test_each_filter_of_one_call_gets_its_own_verdict(plant):
+    invalid, not_allowed = "BadDeadbandFilterInvalid", "BadFilterNotAllowed"
+    cases = [
+        ("d.a", 13, (2, 100), "Good"),
+        ("d.a", 13, (2, 101), invalid),
+        ("d.b", 13, (2, 100), invalid),  # it has no range
+        ("alias", 13, (1, 101), "Good"),
+        ("d.b", 13, (1, -1), invalid),
+        ("d.b", 13, (1, float("nan")), invalid),
+        ("d.b", 13, (3, 1), invalid),
+        ("d.b", 13, (0, -1), "Good"),
+        ("d.text", 13, (1, 101), not_allowed),
+        ("d.text", 13, (0, 0), "Good"),
+        ("d.none", 13, (3, 1), "BadNodeIdUnknown"),
+        ("d.none", 4, None, "BadNodeIdUnknown"),
+        ("d.a", 4, (0, 0), not_allowed),
+        ("d.a", 4, None, "Good"),
+        ("d.a", 99, None, "BadAttributeIdInvalid"),
+        ("d", 12, (0, 0), not_allowed),
+    ]
+    async with plant.watch() as seen:
+        make, mode = seen.subscription._make_monitored_item_request, ua.MonitoringMode.Reporting
+        results = await seen.subscription.create_monitored_items(
+            make(seen.client.get_node(f"ns=2;s={name}"), attribute, band and ua.DataChangeFilter(1, *band), 1, mode, 0)
+            for name, attribute, band, _ in cases
+        )
+    assert ["Good" if isinstance(each, int) else each.name for each in results] == [case[-1] for case in cases]
