@@ -43,4 +43,4 @@ def distinct(column: NDArray[Any]) -> NDArray[Any]:
     if not np.count_nonzero(column[1:] <= column[:-1]):
         return column
     column = np.sort(column)
-    return column[np.concatenate([[True], column[1:] != column[:-1]])]
+    return np.delete(column, np.flatnonzero(column[1:] == column[:-1]))

@@ -6,6 +6,7 @@ import sqlite3
 import zlib
 from collections.abc import Mapping
 from contextlib import closing, suppress
+from functools import lru_cache
 from pathlib import Path
 
 from pipeline.runtime.state_files import replace_file, sync_directory
@@ -15,6 +16,7 @@ log = logging.getLogger(__name__)
 SIDE_FILES = ("-wal", "-shm", "-journal")
 MAX_SET_ASIDE = 3  # of each store, so that failing flash does not fill up with them
 _SET_ASIDE = re.compile(r".+\.damaged-\d+")
+_uri = lru_cache(Path.as_uri)  # some stores are opened for each write
 
 
 class Damaged(sqlite3.DatabaseError):
@@ -100,7 +102,7 @@ def _number(file: Path) -> int:
 
 
 def _connect(path: Path, mode: str) -> sqlite3.Connection:
-    return sqlite3.connect(f"{path.absolute().as_uri()}?mode={mode}", uri=True, check_same_thread=False)
+    return sqlite3.connect(f"{_uri(path.absolute())}?mode={mode}", uri=True, check_same_thread=False)
 
 
 def _format_of(database: sqlite3.Connection) -> int:

@@ -74,5 +74,5 @@ class TableFile(Generic[V]):
                 changes = {**self._saved, **changes}
             kept = [table.to_row(name, value) for name, value in changes.items() if value is not None]
             database.executemany(f"REPLACE INTO {table.name} VALUES ({', '.join('?' * len(table.columns))})", kept)
-            gone = [(name,) for name, value in changes.items() if value is None]
-            database.executemany(f"DELETE FROM {table.name} WHERE name = ?", gone)
+            if gone := [(name,) for name, value in changes.items() if value is None]:
+                database.executemany(f"DELETE FROM {table.name} WHERE name = ?", gone)

@@ -204,7 +204,8 @@ class ItemEngine:
 
     def links_of(self, row: int) -> NDArray[np.uint32]:
         """The ids of the items that this one triggers, without those that have been deleted."""
-        ids = self._links.get(row, np.zeros(0, np.uint32))
+        if (ids := self._links.get(row)) is None:
+            return np.zeros(0, np.uint32)
         return ids[self.items.find(ids, int(self.items.owner[row]))[1]]
 
     def set_links(self, row: int, ids: NDArray[np.uint32]) -> None:

@@ -157,15 +157,15 @@ class Monitoring:
 
     def link(self, subscription: Subscription, row: int, add: NDArray[np.uint32], remove: NDArray[np.uint32]) -> bytes:
         links = self._engine.links_of(row)
-        removed = np.zeros(0, np.bool_)
+        removed: Statuses | list[int] = []
         if len(remove):
-            removed, links = np.isin(remove, links), links[~np.isin(links, remove)]
+            removed, links = wire.item_statuses(np.isin(remove, links)), links[~np.isin(links, remove)]
         found = self._items.find(add, subscription.key)[1]
         added, wanted = wire.item_statuses(found), distinct(np.concatenate([links, add[found]]))
         if not self._engine.charge(row, int(self._items.cost[row]) + _LINK_BYTES * (len(wanted) - len(links))):
             added[found], wanted = _Codes.BadTooManyOperations, links
         self._engine.set_links(row, wanted)
-        return wire.results(added) + wire.results(wire.item_statuses(removed))
+        return wire.results(added) + wire.results(removed)
 
     def send_current(self, rows: Slots) -> None:
         """Queue the present value of each enabled data item, whatever its filter."""

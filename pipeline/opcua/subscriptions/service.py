@@ -105,7 +105,8 @@ class SubscriptionServices:
         request.reply(*message)
 
     def _for_each(self, request: Request, reader: wire.ItemReader, act: Callable[[Subscription], None]) -> Steps[None]:
-        numbers, codes = reader.integers(), []
+        numbers = reader.integers()
+        codes: list[int] = []
         check_count(len(numbers), MAX_SUBSCRIPTIONS)
         for number in numbers.tolist():
             if codes:

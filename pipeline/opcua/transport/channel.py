@@ -13,8 +13,7 @@ import struct
 import termios
 import time
 from collections import deque
-from collections.abc import Awaitable, Callable
-from types import GeneratorType
+from collections.abc import Awaitable, Callable, Generator
 from typing import cast
 
 from asyncua import ua
@@ -324,7 +323,7 @@ class TcpChannel(asyncio.Protocol):
     def _serve(self, request: Request) -> Steps[None]:
         try:
             work = self._manager.dispatch(request)
-            if isinstance(work, GeneratorType):
+            if isinstance(work, Generator):
                 work = yield from work
             if work is not None:
                 self._run_beside(request, work)
