@@ -105,16 +105,20 @@ async def _answer(methods: Methods, line: bytes) -> dict[str, Any]:
     if name not in methods:
         return {"error": f"no method {name!r}; there are {', '.join(methods)}"}
     try:
-        if params:  # a missing one is named by `checked`
-            inspect.signature(methods[name]).bind(**params)
-    except TypeError as error:
-        return {"error": f"{name}: {error}"}
-    try:
         return {"result": await methods[name](**params)}
-    except ValidationError as error:
-        return {"error": "; ".join(f"{fault['loc'][0]}: {fault['msg']}" for fault in error.errors())}
     except UserError as error:
         return {"error": str(error)}
     except Exception as error:
-        log.exception("%s failed", name)
-        return {"error": f"{name} failed: {error!r}"}
+        return {"error": _why_failed(name, methods[name], params, error)}
+
+
+def _why_failed(name: str, method: Callable[..., object], params: dict[str, Any], error: Exception) -> str:
+    try:
+        if params:  # a missing one is named by `checked`
+            inspect.signature(method).bind(**params)
+    except TypeError as misfit:
+        return f"{name}: {misfit}"
+    if isinstance(error, ValidationError):
+        return "; ".join(f"{fault['loc'][0]}: {fault['msg']}" for fault in error.errors())
+    log.error("%s failed", name, exc_info=error)
+    return f"{name} failed: {error!r}"

@@ -28,7 +28,7 @@ def totals(supervisor: Supervisor, bad: Mapping[str, tuple[int, str]] | None) ->
             {"worker": name, "bytes": worker.ring.capacity, "fill": worker.ring.fill(), **worker.ring.tally()._asdict()}
             for name, worker in supervisor.workers.items()
         ],
-        "devices": devices(supervisor, bad),
+        "devices": with_bad_tags(devices(supervisor), bad),
         "counters": supervisor.totals(),
     }
 
@@ -42,8 +42,14 @@ def _process(role: str, name: str, pid: int, restarts: int, cpu: CpuMeter) -> di
     return {"role": role, "name": name, "pid": pid, "restarts": restarts, **figures}
 
 
-def devices(supervisor: Supervisor, bad: Mapping[str, tuple[int, str]] | None) -> list[dict[str, Any]]:
+def with_bad_tags(rows: list[dict[str, Any]], bad: Mapping[str, tuple[int, str]] | None) -> list[dict[str, Any]]:
     """`bad` has the publisher's count and cause for each device that has Bad tags. Unknown, it is None and not 0."""
+    for row in rows if bad != {} else ():
+        row["bad"], row["bad_cause"] = (None, "") if bad is None else bad.get(row["name"], (0, ""))
+    return rows
+
+
+def devices(supervisor: Supervisor) -> list[dict[str, Any]]:
     alive = {name for name, worker in supervisor.workers.items() if worker.heartbeat.age() <= STALE_AFTER}
     rows, found = supervisor.counters.devices, []
     for device in supervisor.plan.devices.values():
@@ -51,7 +57,6 @@ def devices(supervisor: Supervisor, bad: Mapping[str, tuple[int, str]] | None) -
         state, error, error_time, cycle_ns, target_ns, cycles, overruns, requests, failures, writes, values = _cells(
             row
         )
-        count, cause = (None, "") if bad is None else bad.get(device.name, (0, ""))
         found.append(
             {
                 "name": device.name,
@@ -69,8 +74,8 @@ def devices(supervisor: Supervisor, bad: Mapping[str, tuple[int, str]] | None) -
                 "failures": failures,
                 "writes": writes,
                 "values": values,
-                "bad": count,
-                "bad_cause": cause,
+                "bad": 0,
+                "bad_cause": "",
             }
         )
     return found

@@ -89,7 +89,10 @@ class StateApi:
         return await self._state("state")
 
     async def devices(self) -> list[dict[str, Any]]:
-        return snapshot.devices(self._supervisor, _bad_by_device(await self._detail("bad_tags")))
+        asked = self._tasks.spawn(self._detail("bad_tags"))
+        await asyncio.sleep(0)  # so that the publisher counts while the rows are made
+        rows = snapshot.devices(self._supervisor)
+        return snapshot.with_bad_tags(rows, _bad_by_device(await asked))
 
     async def stations(self) -> list[str]:
         jobs = self._supervisor.plan.settings.jobs

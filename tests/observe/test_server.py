@@ -4,7 +4,7 @@ from contextlib import nullcontext
 
 import pytest
 
-from pipeline.observe.server import serve
+from pipeline.observe.server import _answer, checked, serve
 
 
 @pytest.mark.parametrize("text", ["°C 😀\u2028", "a file named \udcff"])
@@ -18,3 +18,21 @@ async def test_any_text_is_answered_in_one_line_of_ascii(tmp_path, text):
         line = await reader.readline()
         writer.close()
     assert json.loads(line.decode("ascii")) == {"result": {"text": text}}
+
+
+@pytest.mark.parametrize(
+    ("params", "error"),
+    [
+        ({"cuont": 1}, "half: missing a required argument: 'count'"),
+        ({"count": 1, "more": 1}, "half: got an unexpected keyword argument 'more'"),
+        ({"count": "1"}, "count: Input should be a valid integer"),
+        ({}, "count: Missing required argument"),
+        ({"count": 0}, "half failed: ZeroDivisionError('division by zero')"),
+    ],
+)
+async def test_a_call_that_fails_says_why(params, error):
+    @checked
+    async def half(count: int):
+        return 1 / count
+
+    assert await _answer({"half": half}, json.dumps({"method": "half", "params": params})) == {"error": error}
