@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, ValuesView
 from dataclasses import replace
 from functools import partial
 from operator import itemgetter
@@ -42,6 +42,7 @@ class Alarms(Surface):
         self.listeners: list[Callable[[AlarmEvent], None]] = [self._logbook.note]  # they must not change the event
         self.conditions: dict[str, Condition] = {}
         self.listed: dict[str, AlarmEvent] = {}  # the last event of each alarm that an operator should see
+        self._summary: dict[str, Any] = {}  # of `listed`, until that changes
         self._rules: dict[str, Rule] = {}
         self._revised: set[str] = set()  # alarms that a reload changed, until that has been told
         self._removed: list[AlarmEvent] = []  # the same, for those that it removed
@@ -91,18 +92,9 @@ class Alarms(Surface):
         self._logbook.flush()
 
     def state(self) -> dict[str, Any]:
-        events = self.listed.values()
-        worst = sorted(events, key=itemgetter("severity", "time"), reverse=True)[:_SHOWN]
-        return {
-            "alarms": {
-                "configured": len(self._rules),
-                "active": sum(map(itemgetter("active"), events)),
-                "unacknowledged": len(events) - sum(map(itemgetter("acknowledged"), events)),
-                "shelved": len(self._shelf_timers),
-                "error": self._journal.error,
-                "list": [{key: event[key] for key in _SHOWN_KEYS} for event in worst],
-            }
-        }
+        self._summary = self._summary or _summary_of(self.listed.values())
+        figures = {"configured": len(self._rules), "shelved": len(self._shelf_timers), "error": self._journal.error}
+        return {"alarms": figures | self._summary}
 
     async def act(self, identity: Identity, name: str, action: Callable[[Condition], str]) -> None:
         """Run a method of Condition for an operator. It takes effect only once it is on disk. Raises Refusal."""
@@ -250,6 +242,7 @@ class Alarms(Surface):
     def _follow(self, condition: Condition) -> AlarmEvent:
         """Bring the list and the timers in line with a condition."""
         event, name = condition.event(), condition.name
+        self._summary = {}
         if condition.retain:
             self.listed[name] = event
         else:
@@ -293,3 +286,12 @@ def _stored(condition: Condition) -> State | None:
 
 def _cnc_sources(tags: TagTable, slots: slice | list[int]) -> set[str]:
     return {name for name, spec in zip(tags.names[slots], tags.specs[slots], strict=True) if spec.form == ALARM_LIST}
+
+
+def _summary_of(events: ValuesView[AlarmEvent]) -> dict[str, Any]:
+    worst = sorted(events, key=itemgetter("severity", "time"), reverse=True)[:_SHOWN]
+    return {
+        "active": sum(map(itemgetter("active"), events)),
+        "unacknowledged": len(events) - sum(map(itemgetter("acknowledged"), events)),
+        "list": [{key: event[key] for key in _SHOWN_KEYS} for event in worst],
+    }
