@@ -44,6 +44,10 @@ class _Execution:
         for write in self.writes:
             write.withdrawn = True
 
+    def give_up(self) -> None:
+        self.withdraw()
+        self.answer()
+
     def answer(self) -> None:
         if not self._answered:
             self._answered = True
@@ -107,7 +111,7 @@ class Writer:
         timer = loop.call_later(patience, execution.answer)
         try:
             if connection.why_closed is not None:
-                await connection.reopen()
+                await self._reopen_for(execution)
             touched = await self._prepare(command, groups, execution)
             if not touched or execution.withdrawn or time.monotonic() >= command.deadline:
                 return
@@ -126,6 +130,15 @@ class Writer:
             timer.cancel()
             execution.answer()
             self._execution = None
+
+    async def _reopen_for(self, execution: _Execution) -> None:
+        """Nothing has been sent, so the refusal need not wait beyond the deadline."""
+        left = execution.command.deadline - time.monotonic()
+        timer = asyncio.get_running_loop().call_later(max(left, 0), execution.give_up)
+        try:
+            await self._connection.reopen()
+        finally:
+            timer.cancel()
 
     async def _prepare(
         self, command: WriteCommand, groups: Sequence[Group], execution: _Execution

@@ -220,3 +220,22 @@ async def test_log_lines_name_the_device(caplog):
     lines = [record for record in caplog.records if record.name == "workers.device"]
     assert [record.getMessage() for record in lines] == ["100%d: switched off", "100%d: tag a is odd"]
     assert all(record.fields == {"device": "100%d"} for record in lines)
+
+
+async def test_a_write_that_waits_for_a_reconnect_is_refused_at_its_deadline_and_never_sent():
+    each = device("d", {"a": {}}, poll=3600, probe=3600, timeout=3600, write_timeout=0.5)
+    async with moody_plant(each) as (plant, link):
+        await until(plant, "d.a", 0)
+        connects, working = asyncio.Event(), link.open
+
+        async def slowly():
+            await connects.wait()
+            await working()
+
+        link.open, link.connected = slowly, False
+        link.keeper.why_closed = "the device closed the connection"  # unheard of by the device's task, which sleeps
+        assert await asyncio.wait_for(plant.write("d.a", 7), 60) == "BadRequestTimeout"
+        connects.set()
+        await eventually(lambda: link.connected)
+        await asyncio.sleep(0.1)
+        assert link.count("write") == 0
