@@ -37,6 +37,8 @@ def _run(name: str) -> None:
 def main() -> None:
     try:
         _open_closed_streams()
+        # In another encoding, a unit such as Ω could fail a command that has done its work.
+        sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")  # type: ignore[union-attr]
         name = sys.argv[1] if len(sys.argv) > 1 else ""
         if name not in _RUN_A_GATEWAY:
             _tune_for_a_short_life()

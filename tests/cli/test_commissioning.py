@@ -54,6 +54,11 @@ def config(device, tmp_path):
     return ["--config", tmp_path / "plant.yaml", "--device", "oven"]
 
 
+def test_a_unit_is_printed_whatever_the_locale(config, monkeypatch):
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    assert "°C" in ringway("read", *config, "temp").stdout
+
+
 def test_read_shows_a_register_raw_without_a_type(device):
     device.set(3, 65535)
     device.co[1] = True
