@@ -18,7 +18,7 @@ _HELD_AT_MOST = 1_000_000_000  # nanoseconds that a value waits for the rest of 
 _LONGEST_RUN = 0.05  # seconds in which a scan makes requests and tells of none
 _BETWEEN_DOUBTS = 1.0  # seconds between the probes that closed connections cause
 _BETWEEN_OVERLOAD_LINES = 3600.0
-OUT_OF_DATE = "it loses so many replies that its values are out of date; check the link, or raise `attempts`"
+OUT_OF_DATE = "it leaves so many requests unanswered that its values are out of date; check the device and its link"
 
 
 class Poller:
