@@ -48,9 +48,9 @@ class Site:
         (self.gateway.directory / "big.csv").write_text("\n".join(["name,address,type,writable,history", *lines]))
 
     def settle(self) -> None:
-        """Wait until the publisher has finished what it does in the background."""
-        publisher = self.gateway.child("publisher")
-        wait_until(lambda: publisher.cpu_percent(0.1) < 40, 300)
+        """Wait until the publisher and the forwarder have finished what they do in the background."""
+        processes = [self.gateway.child(role) for role in ("publisher", "forwarder")]
+        wait_until(lambda: all(process.cpu_percent(0.05) < 40 for process in processes), 300)
 
     def changed(self, *keys: str, to: object) -> None:
         """Edit the config file."""
