@@ -113,11 +113,11 @@ class History(Surface, HistoryStore):
             case Gap(values=values):
                 self._lost += values or 0
 
-    async def flush(self) -> None:
+    async def flush(self, events: bool = True) -> None:
         self._notice_leap()
-        asked = now()
-        if not self._error and (self._waiting or self._lock.locked()):
-            await asyncio.shield(self._tasks.spawn(self._write()))
+        asked, may_wait = now(), 0 if events else _EVENT_WEIGHT * len(self._chunk.events)
+        if not self._error and (self._waiting > may_wait or self._lock.locked()):
+            await asyncio.shield(self._tasks.spawn(self._write(events=events)))
         self._whole_until = None if self._error else asked
 
     @contextmanager
@@ -210,6 +210,13 @@ class History(Surface, HistoryStore):
             self._closed.append(chunk)
             self._chunk = Chunk(chunk.tags)
 
+    def _close_without_events(self) -> None:
+        chunk, weight = self._chunk, _EVENT_WEIGHT * len(self._chunk.events)
+        if chunk.weight > weight or chunk.lost_from:
+            self._close_chunk()
+            self._chunk = Chunk(chunk.tags, events=chunk.events, began=self._reached, weight=weight)
+            chunk.events, chunk.weight = [], chunk.weight - weight
+
     def _write_in(self, seconds: float) -> None:
         """A write that is due sooner stays so."""
         if self._timer:
@@ -224,15 +231,18 @@ class History(Surface, HistoryStore):
         self._notice_leap()
         self._tasks.spawn(self._write(even_nothing=True))
 
-    async def _write(self, even_nothing: bool = False) -> None:
+    async def _write(self, even_nothing: bool = False, events: bool = True) -> None:
         async with self._lock:
             if not await self._write_closed():
                 return
             self._notice_leap()
-            self._close_chunk(always=even_nothing and not self._stopped)
-            if self._timer and self._closed:
-                self._timer.cancel()
-                self._timer = None
+            if self._chunk.events and not events:
+                self._close_without_events()  # the timer stays, for them
+            else:
+                self._close_chunk(always=even_nothing and not self._stopped)
+                if self._timer and self._closed:
+                    self._timer.cancel()
+                    self._timer = None
             if not await self._write_closed():
                 return
             self._write_in(_IDLE)

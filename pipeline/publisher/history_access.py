@@ -70,8 +70,11 @@ class HistoryReader(Protocol):
 
 @runtime_checkable
 class HistoryStore(Protocol):
-    async def flush(self) -> None:
-        """Returns once all that has happened so far can be read, or at once if the file cannot be written."""
+    async def flush(self, events: bool = True) -> None:
+        """Returns once all that has happened so far can be read, or at once if the file cannot be written.
+
+        A reader of values need not wait for a flood of `events` to be stored.
+        """
 
     def reading(self) -> AbstractContextManager[HistoryReader]:
         """For any thread but the event loop's. Raises UnreadableHistory."""

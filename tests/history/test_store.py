@@ -165,6 +165,28 @@ async def test_it_costs_nothing_until_a_reload_asks_for_it(tmp_path):
     assert stored(p.history.path, "d.a") == [1, 2, status.BAD_OUT_OF_SERVICE]
 
 
+@pytest.mark.parametrize("then", ["flush", "timer", "stop"])
+async def test_a_reader_of_values_does_not_wait_for_events_and_they_are_stored_all_the_same(tmp_path, then):
+    def events():
+        with reading(p.history.path) as reader:
+            return [event["active"] for _, event in reader.events(EARLIEST, LATEST)]
+
+    text = f"alarms: {{hot: {{when: d.a > 1}}}}\nhistory: {{flush: {'1s' if then == 'timer' else '1min'}}}"
+    async with publisher(tmp_path, text, KEPT) as p:
+        for value in (2, 0):
+            p.set(a=value)
+            await p.history.flush(events=False)
+        assert stored(p.history.path, "d.a") == [2, 0]
+        assert then == "timer" or not events()
+        if then == "flush":
+            await p.history.flush()
+        while then == "timer" and len(events()) < 2:  # reads that never end must not put them off
+            p.set(b=now())
+            await p.history.flush(events=False)
+        assert then == "stop" or events() == [True, False]
+    assert events() == [True, False] and not p.history._waiting
+
+
 async def test_values_wait_in_memory_while_the_disk_has_no_room_for_a_file(tmp_path, caplog):
     async with publisher(tmp_path, "", KEPT) as p:
         p.set(a=1)

@@ -199,7 +199,7 @@ class HistoryService(Surface):
         else:
             _require(params.TimestampsToReturn != ua.TimestampsToReturn.Server, _Codes.BadTimestampNotSupported)
             _require(params.TimestampsToReturn < ua.TimestampsToReturn.Neither, _Codes.BadTimestampsToReturnInvalid)
-        await self._history.flush()
+        await self._history.flush(events=isinstance(details, ua.ReadEventDetails))
 
         def task_for(place: int) -> _Task:
             node = nodes[place]

@@ -114,7 +114,7 @@ class _History:
         if has_patterns := any(map(is_wild, call.query.tag)):
             names = await self._read(partial(self._matching, call, names))
         pieces = self._csv(names, has_patterns or len(names) > 1, *call.query.span())
-        await self._store.flush()
+        await self._store.flush(events=False)
         headers = {"Content-Type": "text/csv; charset=utf-8", "Content-Disposition": "attachment; filename=history.csv"}
         response, loop = web.StreamResponse(headers=headers), asyncio.get_running_loop()
         response.force_close()
@@ -170,7 +170,7 @@ class _History:
             with self._store.reading() as reader:
                 return work(reader)
 
-        await self._store.flush()
+        await self._store.flush(events=False)
         try:
             return await asyncio.get_running_loop().run_in_executor(self._threads, read)
         except UnreadableHistory as error:
