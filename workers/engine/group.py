@@ -7,7 +7,7 @@ import numpy as np
 
 from pipeline.model.device import Device
 from pipeline.model.driver import Link, Reading, Rows, Scan
-from pipeline.model.packed_tags import PackedTags
+from pipeline.model.packed_tags import PackedTags, packed
 from pipeline.model.tag import NEVER, Tag
 from pipeline.model.types import Boxed, Slots, Times
 from workers.engine.freshness import Freshness
@@ -75,8 +75,9 @@ class Group:
     def row_of(self, slot: int) -> int | None:
         """Only writable tags are found."""
         if self._row_of is None:
-            pairs = zip(self.slots.tolist(), self.tags, strict=True)
-            self._row_of = {slot: row for row, (slot, tag) in enumerate(pairs) if tag.spec.writable}
+            specs, spec_of = packed(self.tags).specs()
+            rows = np.flatnonzero(np.array([spec.writable for spec in specs], np.bool_)[spec_of])
+            self._row_of = dict(zip(self.slots[rows].tolist(), rows.tolist(), strict=True))
         return self._row_of.get(slot)
 
     def _times(self, otherwise: int) -> Times:
