@@ -28,7 +28,7 @@ def encode_events(events: Sequence[AlarmEvent]) -> Iterator[tuple[int, bytes]]:
         for start in range(0, len(run), _MOST_A_ROW):
             alike = groupby(run[start : start + _MOST_A_ROW], tuple)
             tables = [[keys, list(zip(*map(dict.values, group), strict=True))] for keys, group in alike]
-            yield time_of(run[start]), zlib.compress(msgpack.packb(tables, unicode_errors="replace"))
+            yield time_of(run[start]), zlib.compress(msgpack.packb(tables, unicode_errors="replace"), level=1)
 
 
 def decode_events(row: bytes | str) -> list[AlarmEvent]:

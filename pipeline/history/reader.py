@@ -178,7 +178,8 @@ class Reader(HistoryReader):
         sign = -1 if reverse else 1
         held: list[tuple[int, int, int, AlarmEvent]] = []
         for first, number, row in self._event_rows(low - MAX_SPAN, high, reverse):
-            while held and held[0][0] < (-first - MAX_SPAN if reverse else first):
+            # A flood of events at one time fills many rows, and a page needs only the first of them.
+            while held and held[0][:2] < ((-first - MAX_SPAN,) if reverse else (first, number)):
                 time, _, _, event = heapq.heappop(held)
                 yield sign * time, event
             for place, event in enumerate(decode_events(row)):

@@ -5,6 +5,7 @@ import shutil
 import sqlite3
 import subprocess
 from contextlib import closing
+from itertools import islice
 from unittest import mock
 
 import numpy as np
@@ -14,7 +15,8 @@ from hypothesis import strategies as st
 from pipeline.config.sections.history import HistorySettings
 from pipeline.history import reader as reader_module
 from pipeline.history import writer
-from pipeline.history.chunk import now
+from pipeline.history.chunk import Chunk, now
+from pipeline.history.events import decode_events
 from pipeline.history.reader import reading
 from pipeline.history.writer import Writer
 from pipeline.model.status import BAD_SHUTDOWN
@@ -143,3 +145,15 @@ def test_a_file_of_format_1_is_read_as_it_is_and_upgraded_by_the_first_write(tmp
     with closing(Writer(path)) as output:
         write(output, TAG, [], [event := {"time": events[-1]["time"] + 1000}])
     assert content() == (2, values, [*events, event])
+
+
+def test_a_page_of_a_flood_of_events_decodes_few_of_them_and_keeps_their_order(tmp_path):
+    path, start = tmp_path / "history.sqlite", now()
+    flood = [{"time": (start + number // 4000) * 1000, "number": number} for number in range(6000)]
+    with closing(Writer(path)) as writer:
+        writer.write(HistorySettings(), Chunk(TAG, events=flood, ended=start))
+    with reading(path) as reader, mock.patch.object(reader_module, "decode_events", wraps=decode_events) as decode:
+        events = (event["number"] for _, event in reader.events(EARLIEST, LATEST))
+        assert list(islice(events, 1000)) == list(range(1000)) and decode.call_count == 1
+        assert list(events) == list(range(1000, 6000)) and decode.call_count == 6
+        assert [event["number"] for _, event in reader.events(EARLIEST, LATEST, True)] == list(range(6000))[::-1]
