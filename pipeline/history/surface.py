@@ -37,6 +37,7 @@ WRITE_AT = 1_000_000  # waiting values that are written without waiting for `flu
 MAX_WAITING = 3_000_000  # values, while the file cannot be written
 _EVENT_WEIGHT = 50  # an event takes about the memory of so many values
 _BATCH_WEIGHT = 30  # and a batch, beside its values
+_FLOOD = 2000  # events; fewer take less time than a second write would
 _IDLE = 60.0  # seconds between writes while nothing changes: they note that the values held, and let old ones expire
 
 
@@ -115,6 +116,7 @@ class History(Surface, HistoryStore):
 
     async def flush(self, events: bool = True) -> None:
         self._notice_leap()
+        events = events or len(self._chunk.events) < _FLOOD
         asked, may_wait = now(), 0 if events else _EVENT_WEIGHT * len(self._chunk.events)
         if not self._error and (self._waiting > may_wait or self._lock.locked()):
             await asyncio.shield(self._tasks.spawn(self._write(events=events)))

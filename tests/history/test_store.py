@@ -166,7 +166,11 @@ async def test_it_costs_nothing_until_a_reload_asks_for_it(tmp_path):
 
 
 @pytest.mark.parametrize("then", ["flush", "timer", "stop"])
-async def test_a_reader_of_values_does_not_wait_for_events_and_they_are_stored_all_the_same(tmp_path, then):
+async def test_a_reader_of_values_does_not_wait_for_events_and_they_are_stored_all_the_same(
+    tmp_path, then, monkeypatch
+):
+    monkeypatch.setattr(surface, "_FLOOD", 1)
+
     def events():
         with reading(p.history.path) as reader:
             return [event["active"] for _, event in reader.events(EARLIEST, LATEST)]

@@ -16,14 +16,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from asyncua import ua
-from asyncua.ua.ua_binary import struct_to_binary
+from asyncua.ua.ua_binary import Primitives, struct_to_binary
 
 from pipeline.formats.samples import Samples
 from pipeline.model.access import Identity, Role
 from pipeline.model.types import DataType, Times
 from pipeline.opcua.alarms import Conditions
 from pipeline.opcua.encoding.packing import pack_values
-from pipeline.opcua.encoding.wire import EMPTY, INT32, Node, as_node
+from pipeline.opcua.encoding.wire import EMPTY, INT32, Node, as_node, pack_node
 from pipeline.opcua.history.paging import Cursor, raw_page, time_domain, with_bounds
 from pipeline.opcua.limits import MAX_CONTINUATION_POINTS, MAX_NODES_PER_HISTORY_READ, check_count
 from pipeline.opcua.server import OpcUaServer
@@ -31,6 +31,7 @@ from pipeline.opcua.services.continuations import ContinuationPoints
 from pipeline.opcua.services.reply import DECODED, Reply
 from pipeline.opcua.sessions import Request, Session
 from pipeline.opcua.subscriptions.events import EventQuery
+from pipeline.opcua.subscriptions.wire import NO_OBJECT
 from pipeline.publisher.history_access import (
     EARLIEST,
     LATEST,
@@ -184,10 +185,10 @@ class HistoryService(Surface):
                     reply.add(_result(_Codes.Good if known else _Codes.BadContinuationPointInvalid))
             else:
                 await run_steps(self._opcua.space.ready_to_find(session.identity, (as_node(n.NodeId) for n in nodes)))
-                await self._read(session, params, reply)
+                await self._read(session, params, len(request.data), reply)
             reply.send(EMPTY)
 
-    async def _read(self, session: Session, params: ua.HistoryReadParameters, reply: Reply) -> None:
+    async def _read(self, session: Session, params: ua.HistoryReadParameters, size: int, reply: Reply) -> None:
         nodes, details = params.NodesToRead, params.HistoryReadDetails
         job_bytes = _JOB_BYTES
         times = None
@@ -195,7 +196,10 @@ class HistoryService(Surface):
             times = await asyncio.to_thread(_asked_times, details.ReqTimes or [])
             job_bytes += times.nbytes
         if isinstance(details, ua.ReadEventDetails):
-            job_bytes += DECODED * len(await asyncio.to_thread(struct_to_binary, details))
+            # The filter is most of a request for one node.
+            job_bytes += DECODED * (
+                size if len(nodes) == 1 else len(await asyncio.to_thread(struct_to_binary, details))
+            )
         else:
             _require(params.TimestampsToReturn != ua.TimestampsToReturn.Server, _Codes.BadTimestampNotSupported)
             _require(params.TimestampsToReturn < ua.TimestampsToReturn.Neither, _Codes.BadTimestampsToReturnInvalid)
@@ -389,7 +393,9 @@ def _encoded(encoding: int, body: bytes) -> ua.ExtensionObject:
 
 
 def _result(code: int, data: ua.ExtensionObject | None = None, point: bytes | None = None) -> bytes:
-    return bytes(struct_to_binary(ua.HistoryReadResult(ua.StatusCode(code), point, data or ua.ExtensionObject())))
+    """A HistoryReadResult."""
+    body = NO_OBJECT if data is None else pack_node(data.TypeId) + b"\x01" + Primitives.Bytes.pack(data.Body)
+    return bytes(Primitives.UInt32.pack(code) + Primitives.Bytes.pack(point) + body)
 
 
 def _microseconds(time: datetime | None) -> int | None:

@@ -22,6 +22,7 @@ from pipeline.runtime.turns import Steps
 
 _Codes = ua.StatusCodes
 _RESULT = struct.Struct("<Iii")  # status, no continuation point, count
+_PAGE_SIZE = struct.Struct("<12xI")  # after the time and version of the view
 _NO_REFERENCES = _RESULT.pack(0, -1, 0)
 _REST_BYTES = 4096  # suspended generators, and their selection
 _SELECTION_BYTES = 2048
@@ -99,9 +100,10 @@ class ViewServices:
 
     def _browse_into(self, reply: Reply, request: Request) -> Steps[None]:
         session, space, identity = request.session, self._space, request.session.identity
-        if not request.decode(ua.ViewDescription).ViewId.is_null():
+        if not request.body.node_id().is_null():
             raise ua.UaStatusCodeError(_Codes.BadViewIdUnknown)
-        page_size = min(Primitives.UInt32.unpack(request.body) or 2**32, limits.MAX_REFERENCES_PER_PAGE)
+        [most] = _PAGE_SIZE.unpack(request.body.read(_PAGE_SIZE.size))
+        page_size = min(most or 2**32, limits.MAX_REFERENCES_PER_PAGE)
         nodes, selections = yield from scan_nodes(
             request.data, request.body, limits.MAX_NODES_PER_BROWSE, self._selection, reply.hold, _SELECTION_BYTES
         )
