@@ -124,15 +124,19 @@ class TagQueries(Surface):
         self._matches = {}
 
     def _candidates(self, device: str | None, start: int, end: int, bad: bool) -> Slots | range:
-        if device is None and not bad:
-            return range(start, end)
-        slots = self.hub.causes.bad_slots() if bad else None
         if device is not None:
             if device not in self.hub.plan.devices:
                 raise UserError(f"no device named {device!r}")
             owners, index = self.hub.table.device, self.hub.plan.devices[device].index
-            slots = np.flatnonzero(owners == index) if slots is None else slots[owners[slots] == index]
-        assert slots is not None
+            if bad:
+                slots = self.hub.causes.bad_slots()
+                slots = slots[owners[slots] == index]
+            else:
+                slots = np.flatnonzero(owners == index)
+        elif bad:
+            slots = self.hub.causes.bad_slots()
+        else:
+            return range(start, end)
         return slots[slots.searchsorted(start) : slots.searchsorted(end)]
 
     def _take_snapshot(self) -> str:
