@@ -15,7 +15,7 @@ from pipeline.model.driver import Closed, Link, NoReply, Reading, Write
 from pipeline.model.tag import Tag
 from pipeline.model.types import DataType, Value, element_type, to_bits
 from pipeline.ring.frames import WriteCommand, WriteResult
-from pipeline.runtime import tracing
+from pipeline.runtime.tracing import span
 from workers.engine.group import Group
 from workers.engine.reporter import Reporter
 
@@ -159,9 +159,7 @@ class Writer:
         return touched
 
     async def _send(self, writes: list[Write], command: WriteCommand) -> None:
-        if not tracing.enabled():
-            return await self._connection.link.write(writes, command.deadline)
-        with tracing.span("device write", command.trace, items=len(writes)) as outcome:
+        with span("device write", command.trace, items=len(writes)) as outcome:
             try:
                 await self._connection.link.write(writes, command.deadline)
             finally:
