@@ -10,8 +10,9 @@ from asyncua.ua import ua_binary
 ua_binary.MAX_RESHAPE_ELEMENTS = 256
 # Making a NodeId is slow, and these name the reference types.
 _SMALL_IDS = [ua.TwoByteNodeId(number) for number in range(256)]
-_TEXT_ID = struct.Struct("<BHi")
-_TWO_BYTE, _STRING = ua.NodeIdType.TwoByte.value, ua.NodeIdType.String.value
+STRING_ID = struct.Struct("<BHi")
+STRING_FORM = ua.NodeIdType.String.value
+_TWO_BYTE = ua.NodeIdType.TwoByte.value
 
 
 class BoundedBuffer(Buffer):  # type: ignore[misc]
@@ -44,9 +45,9 @@ class BoundedBuffer(Buffer):  # type: ignore[misc]
         self.rewind(position)
 
     def skip_node_id(self) -> None:
-        form, _, size = _TEXT_ID.unpack_from(self._data, self._cur_pos) if self._size >= _TEXT_ID.size else (0, 0, 0)
-        if form == _STRING and size >= 0:
-            self.read(_TEXT_ID.size + size)
+        form, _, size = STRING_ID.unpack_from(self._data, self._cur_pos) if self._size >= STRING_ID.size else (0, 0, 0)
+        if form == STRING_FORM and size >= 0:
+            self.read(STRING_ID.size + size)
         else:
             self.node_id()
 

@@ -9,7 +9,7 @@ import numpy as np
 from asyncua import ua
 from asyncua.ua.ua_binary import nodeid_to_binary
 
-from pipeline.opcua.asyncua_adapter.decoding import BoundedBuffer
+from pipeline.opcua.asyncua_adapter.decoding import STRING_FORM, STRING_ID, BoundedBuffer
 from pipeline.opcua.limits import check_count
 from pipeline.runtime.turns import Steps
 
@@ -24,8 +24,6 @@ EMPTY = INT32.pack(0)
 NULL = INT32.pack(-1)
 TICKS_AT_1970 = 116_444_736_000_000_000  # a DateTime counts 100 ns from 1601
 
-STRING_ID = struct.Struct("<BHi")
-STRING_FORM = ua.NodeIdType.String.value
 _STEP = 1000
 _NODE_BYTES = 80
 _LONG_RUN, _RUN_BYTES = 50, 2**17

@@ -14,12 +14,11 @@ from asyncua.ua.ua_binary import Primitives
 
 from pipeline.model.types import ARRAY, DataType, element_type
 from pipeline.opcua.address_space.space import TAG, Space
+from pipeline.opcua.asyncua_adapter.decoding import STRING_FORM, STRING_ID
 from pipeline.opcua.encoding.ranges import parse_range
 from pipeline.opcua.encoding.wire import (
     EMPTY,
     INT32,
-    STRING_FORM,
-    STRING_ID,
     TAG_NAMESPACE,
     TICKS_AT_1970,
     Node,

@@ -12,8 +12,9 @@ from numpy.typing import NDArray
 
 from pipeline.model.types import Mask, Statuses
 from pipeline.opcua.asyncua_adapter import decoding
+from pipeline.opcua.asyncua_adapter.decoding import STRING_FORM, STRING_ID
 from pipeline.opcua.encoding.packing import Packed
-from pipeline.opcua.encoding.wire import EMPTY, INT32, STRING_FORM, STRING_ID
+from pipeline.opcua.encoding.wire import EMPTY, INT32
 
 NO_OBJECT = b"\0\0\0"  # a null ExtensionObject
 _MAX_FILTER_FIELDS = 20_000  # that asyncua's slow decoder may read in one go
