@@ -10,7 +10,6 @@ import numpy as np
 from pipeline.expressions.group import Group, Results, shape_of
 from pipeline.expressions.language import Expression
 from pipeline.expressions.operands import Rows
-from pipeline.model.columns import as_range
 from pipeline.model.table import TagTable, grown
 from pipeline.model.types import DataType, Mask, Slots
 
@@ -75,14 +74,14 @@ class Formulas:
     def grow(self, size: int) -> None:
         """Follow the table, which has new slots that no formula uses."""
         self._counts, self._first = grown(self._counts, size), grown(self._first, size + 1, len(self._users))
+        self._used = self._counts > 0  # an eighth of the size, and most slots of a batch are not
 
-    def touch(self, slots: Slots) -> None:
+    def touch(self, slots: Slots | slice) -> None:
         """Make due what depends on these slots. While `evaluate` runs, that must be of a higher rank."""
-        span = as_range(slots)
-        if isinstance(span, slice):
-            self._due[self._users[self._first[span.start] : self._first[span.stop]]] = True
+        if isinstance(slots, slice):
+            self._due[self._users[self._first[slots.start] : self._first[slots.stop]]] = True
             return
-        slots = slots[self._counts[slots].nonzero()[0]]
+        slots = slots[self._used[slots].nonzero()[0]]
         if len(slots):
             counts = self._counts[slots]
             ends = counts.cumsum()

@@ -5,7 +5,7 @@ made from one new input and one old one.
 """
 
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from graphlib import TopologicalSorter
 from typing import TYPE_CHECKING
 
@@ -101,9 +101,10 @@ class Calculator(Surface):
 
         return use
 
-    def _take(self, batch: Batch) -> Batch | None:
+    def _take(self, parts: Sequence[Batch]) -> Batch | None:
         assert self._formulas
-        self._formulas.touch(batch.slots)
+        for part in parts:
+            self._formulas.touch(part.where)
         return self._evaluate()
 
     def _spread_loss(self, slots: Slots) -> Slots:
@@ -133,14 +134,17 @@ class Calculator(Surface):
                 table.apply(batch)
                 changes.append(batch)
                 if self._chained:
-                    self._formulas.touch(batch.slots)
+                    self._formulas.touch(batch.where)
         if self._keeper:
             self._keeper.after_evaluation()
         return Batch.join(changes) if changes else None
 
 
 def _changed(batch: Batch, table: TagTable) -> Mask:
-    changed: Mask = (table.bits[batch.slots] != batch.bits) | (table.status[batch.slots] != batch.status)
+    changed: Mask = table.bits[batch.where] != batch.bits
+    if np.count_nonzero(changed) == len(changed):
+        return changed
+    changed |= table.status[batch.where] != batch.status
     if batch.boxed:
         changed |= [bool(table.boxed.get(slot) != batch.boxed.get(slot)) for slot in batch.slots.tolist()]
     return changed

@@ -33,9 +33,9 @@ from pipeline.ring.pause import PauseDetector
 log = logging.getLogger(__name__)
 
 Sink = Callable[[Batch], None]
-Stage = Callable[[Batch], Batch | None]  # gives the changes that follow, which it has put in the table
+# Takes the batches of one drain together. Gives the changes that follow, which it has put in the table.
+Stage = Callable[[Sequence[Batch]], Batch | None]
 Commit = Callable[[], None]
-R = TypeVar("R")
 T = TypeVar("T", bound="Surface")
 
 
@@ -101,7 +101,7 @@ class Hub:
         self.surfaces: list[Surface] = []
         self.stream = RecordStream(self.table, plan, beginning)
         self.calculate: Stage | None = None  # these two are set while the plan has calculated tags, and alarms
-        self.detect_alarms: Sink | None = None
+        self.detect_alarms: Stage | None = None
         # Told of tags that have lost changes. Gives the calculated tags that have too, and emits their next results.
         self.spread_loss: Callable[[Slots], Slots] | None = None
         self.sinks: list[Sink] = []  # the live consumers, who want current values and may skip some
@@ -129,7 +129,7 @@ class Hub:
     def emit(self, *batches: Batch) -> None:
         """Make values current and tell every sink. What a sink emits follows the batch that caused it.
 
-        Several batches must share no slot. They are joined only for logic, which has much to do for each batch.
+        Several batches must share no slot. They go on together only for logic, which has much to do each time.
         """
         self._waiting.append(batches)
         if len(self._waiting) > 1:
@@ -144,27 +144,24 @@ class Hub:
     def emit_derived(self, batch: Batch) -> None:
         """For changes that the calculator has put in the table with no batch to cause them."""
         self.stream.record(self.stream.select_derived(batch))
-        self._show(batch, [batch])
+        self._show([batch])
 
     def _pass_on(self, parts: Sequence[Batch]) -> None:
         """The stages: the table, calculated tags, the record stream, alarms, and the live consumers.
 
         Links are among the watches. They write after all stages, so they never see half of a change.
         """
-        batch = Batch.join(parts)
-        news = self.stream.select(batch)
+        news = self.stream.select(*parts)
         for part in parts:  # whose slots are often consecutive, as those of the whole are not
             self.table.apply(part)
-        derived = _deliver(self.calculate, batch) if self.calculate else None
+        derived = _run(self.calculate, parts) if self.calculate else None
         if news or derived:  # before the alarms that they cause
             self.stream.record(news, derived and self.stream.select_derived(derived))
-        self._show(batch, parts)
-        if derived:
-            self._show(derived, [derived])
+        self._show([*parts, derived] if derived else parts)
 
-    def _show(self, batch: Batch, parts: Sequence[Batch]) -> None:
+    def _show(self, parts: Sequence[Batch]) -> None:
         if self.detect_alarms:
-            _deliver(self.detect_alarms, batch)
+            _run(self.detect_alarms, parts)
         for sink in (*self.sinks, self.watches.notify):
             for part in parts:
                 _deliver(sink, part)
@@ -268,10 +265,17 @@ def _failing_alone(surface: Surface) -> Iterator[None]:
         log.exception("%s could not follow the reload", type(surface).__name__)
 
 
-def _deliver(sink: Callable[[Batch], R], batch: Batch) -> R | None:
+def _run(stage: Stage, parts: Sequence[Batch]) -> Batch | None:
     try:
-        return sink(batch)
+        return stage(parts)
+    except Exception:
+        log.exception("%s failed on %d values", getattr(stage, "__qualname__", stage), sum(map(len, parts)))
+        return None
+
+
+def _deliver(sink: Sink, batch: Batch) -> None:
+    try:
+        sink(batch)
     except Exception as error:
         applied = error.applied if isinstance(error, PartialBatch) else 0
         log.exception("%s applied %d of %d values", getattr(sink, "__qualname__", sink), applied, len(batch))
-        return None

@@ -91,17 +91,21 @@ class RecordStream:
         self._mark(consumer, np.flatnonzero(self._wanted.pop(consumer)), status.BAD_SHUTDOWN, time.time_ns())
         self._join_wants()
 
-    def select(self, batch: Batch) -> Batch | None:
-        """What is news in a batch that the table has not taken yet, with its times in order."""
+    def select(self, *parts: Batch) -> Batch | None:
+        """What is news in batches that the table has not taken yet, with its times in order."""
         self._flowing = True
         if self._recorded is None:
             return None
-        keep = self._recorded[batch.where]
-        if np.count_nonzero(batch.status):  # a tag that waits has had its mark, or has no value yet
-            keep = keep & (batch.status != status.BAD_WAITING_FOR_INITIAL_DATA)
-        if (kept := _rows(batch, keep)) is None or (news := self._without_replays(kept)) is None:
+        kept = []
+        for part in parts:
+            keep = self._recorded[part.where]
+            if np.count_nonzero(part.status):  # a tag that waits has had its mark, or has no value yet
+                keep = keep & (part.status != status.BAD_WAITING_FOR_INITIAL_DATA)
+            if (rows := _rows(part, keep)) and (rows := self._without_replays(rows)):
+                kept.append(rows)
+        if not kept:
             return None
-        if np.count_nonzero(self._timeline.late(news := self._dated(news))):
+        if np.count_nonzero(self._timeline.late(news := self._dated(Batch.join(kept)))):
             return self._placed(news)
         self._timeline.advance(news)
         return news

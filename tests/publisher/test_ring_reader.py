@@ -35,7 +35,9 @@ def push(plant, doorbell, name, value, count=None):
 
 
 @pytest.mark.parametrize("has_logic", [False, True])
-async def test_large_frames_stay_apart_except_for_logic_and_a_devices_frames_keep_their_order(unheard, has_logic):
+async def test_large_frames_stay_apart_but_reach_logic_together_and_a_devices_frames_keep_their_order(
+    unheard, has_logic
+):
     plant, shown, calculated = plant_of(a=5000, b=3, c=3), [], []
     plant.hub.sinks[:] = [shown.append]
     plant.hub.calculate = calculated.append if has_logic else None
@@ -45,7 +47,8 @@ async def test_large_frames_stay_apart_except_for_logic_and_a_devices_frames_kee
     plant.reader.close()
     assert [np.unique(batch.bits).tolist() for batch in shown] == [[0, 1], [2], [3, 4], [5]]
     assert isinstance(shown[1].where, slice)
-    assert [np.unique(batch.bits).tolist() for batch in calculated] == [[0, 1], [2, 3, 4], [5]] * has_logic
+    together = [[np.unique(batch.bits).tolist() for batch in parts] for parts in calculated]
+    assert together == [[[0, 1]], [[2], [3, 4]], [[5]]] * has_logic
     assert [plant.hub.table.value(plant.hub.table.slot_of[name]) for name in ("a.t0", "b.t0", "b.t2")] == [2, 5, 0]
 
 

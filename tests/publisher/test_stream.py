@@ -53,6 +53,15 @@ def test_a_replay_is_dropped_and_a_change_with_the_same_time_is_not():
     assert recorder.changes["d.a"] == [(now, 1), (now + 1000, 2)]
 
 
+def test_of_batches_that_go_to_logic_together_only_the_replays_are_dropped():
+    hub, recorder = start()
+    hub.calculate, now = lambda parts: None, time.time_ns()
+    emit(hub, "d.a", 0, now)
+    slots = [np.array([hub.table.slot_of[name]]) for name in ("d.a", "d.b")]
+    hub.emit(*[Batch.null(slot, hub.table.types[slot], status.GOOD, now + SECOND) for slot in slots])
+    assert (recorder.changes["d.a"], recorder.changes["d.b"]) == ([(now, 0)], [(now + SECOND, 0)])
+
+
 def test_an_unchanged_value_that_is_read_again_is_recorded_only_to_end_a_gap():
     hub, recorder = start()
     now = time.time_ns()

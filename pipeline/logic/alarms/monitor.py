@@ -81,8 +81,9 @@ class Monitor:
     def grow(self) -> None:
         self._formulas.grow(len(self._table))
 
-    def take(self, batch: Batch) -> None:
-        self._formulas.touch(batch.slots)
+    def take(self, parts: Sequence[Batch]) -> None:
+        for part in parts:
+            self._formulas.touch(part.where)
         self.evaluate()
 
     def evaluate(self) -> None:
