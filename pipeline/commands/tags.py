@@ -20,6 +20,8 @@ from pipeline.formats.plain import iso_time, json_texts
 from pipeline.model import status
 from pipeline.model.access import Identity, Role
 from pipeline.model.batch import Batch
+from pipeline.model.table import TagTable
+from pipeline.model.types import Slots
 from pipeline.mqtt.topics import subject_by_name
 from pipeline.publisher.budget import Share
 from pipeline.publisher.hub import Hub
@@ -58,14 +60,20 @@ def tag_commands(hub: Hub) -> dict[str, Command]:
     }
 
 
+def visible_slots(table: TagTable, identity: Identity, names: list[str]) -> Slots:
+    """-1 for a name that is no tag's, or whose tag is beyond the user's rights."""
+    need(identity, Role.READ)
+    slots = np.fromiter(map(table.slot_of.get, names, repeat(-1)), np.intp, len(names))
+    if identity.patterns:
+        slots[[slot >= 0 and not identity.may(Role.READ, table.names[slot]) for slot in slots.tolist()]] = -1
+    return slots
+
+
 def read_tags(hub: Hub, identity: Identity, names: list[str]) -> Batch:
     """A row for each name. A tag that is beyond the user's rights is unknown."""
-    need(identity, Role.READ)
-    table = hub.table
-    slots = np.fromiter(map(table.slot_of.get, names, repeat(-1)), np.intp, len(names))
-    if not identity.patterns and not np.count_nonzero(slots < 0):
+    table, slots = hub.table, visible_slots(hub.table, identity, names)
+    if np.count_nonzero(known := slots >= 0) == len(known):
         return table.read(slots)
-    known = np.array([slot >= 0 and identity.may(Role.READ, table.names[slot]) for slot in slots.tolist()], np.bool_)
     found, batch = (
         table.read(slots[known]),
         Batch.null(slots, np.zeros(len(slots), np.uint8), status.BAD_NODE_ID_UNKNOWN),

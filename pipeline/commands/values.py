@@ -11,12 +11,14 @@ from numpy.typing import NDArray
 
 from pipeline.formats.decimals import singles_as_meant
 from pipeline.model.batch import Batch, boxed_rows
-from pipeline.model.types import ARRAY, Boxed, DataType, Slots, element_type
+from pipeline.model.types import ARRAY, DataType, Slots, element_type
 
 TURN_BYTES = 2**19  # of `built_sizes`, which are converted in about one turn of the event loop
 
 _EPOCH = datetime.fromtimestamp(0, UTC)
-_ROW_BYTES, _ELEMENT_BYTES = 250, 40  # as Python objects, and once more as they are sent
+_ROW_BYTES, _ELEMENT_BYTES, _CHARACTER_BYTES = 250, 40, 2  # as Python objects, and once more as they are sent
+_BYTES_BY_LENGTH = np.where(np.arange(256) & ARRAY, _ELEMENT_BYTES, _CHARACTER_BYTES)  # by type code
+_STRINGS = ARRAY | DataType.STRING.value
 
 
 def built_sizes(batch: Batch) -> Slots:
@@ -24,16 +26,11 @@ def built_sizes(batch: Batch) -> Slots:
     sizes = np.full(len(batch), _ROW_BYTES, np.intp)
     if batch.boxed:
         rows = boxed_rows(batch.types).nonzero()[0]
-        sizes[rows] += np.fromiter(
-            map(_boxed_size, map(batch.boxed.get, batch.slots[rows].tolist(), repeat(""))), np.intp
-        )
+        values, types = list(map(batch.boxed.get, batch.slots[rows].tolist(), repeat(""))), batch.types[rows]
+        sizes[rows] += np.fromiter(map(len, values), np.intp) * _BYTES_BY_LENGTH[types]
+        for at in (types == _STRINGS).nonzero()[0].tolist():
+            sizes[rows[at]] += _CHARACTER_BYTES * sum(map(len, values[at]))
     return sizes
-
-
-def _boxed_size(value: Boxed) -> int:
-    if isinstance(value, str):
-        return 2 * len(value)
-    return _ELEMENT_BYTES * len(value) + (sum(map(_boxed_size, value)) if value.dtype.kind in "OUT" else 0)
 
 
 def native_values(batch: Batch) -> list[Any]:

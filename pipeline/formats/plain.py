@@ -53,7 +53,7 @@ def plain_column(values: NDArray[Any], code: int) -> list[Any]:
 
 def json_texts(batch: Batch) -> tuple[list[bytes], Slots]:
     """The JSON of each row's value, and its length."""
-    groups = list(batch.by_type())
+    groups = batch.by_type()
     if len(groups) == 1 and isinstance(groups[0][1], slice):
         return _texts_of(batch, *groups[0])
     texts, sizes = np.full(len(batch), b"null", object), np.full(len(batch), len(b"null"), np.intp)

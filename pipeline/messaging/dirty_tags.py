@@ -6,13 +6,13 @@ costs no more memory than a fast one.
 
 import asyncio
 from collections import deque
-from collections.abc import Callable, Sequence
-from itertools import filterfalse
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
 from pipeline.model.batch import Batch
-from pipeline.model.selection import is_wild, name_test
+from pipeline.model.columns import distinct
+from pipeline.model.selection import name_test
 from pipeline.model.status import BAD_WAITING_FOR_INITIAL_DATA
 from pipeline.model.table import TagTable, grown
 from pipeline.model.types import Slots
@@ -21,8 +21,11 @@ from pipeline.runtime.turns import stand_in_line
 PIECE = 5000  # tags that are handled before the event loop gets a turn
 
 
-def tag_filter(patterns: Sequence[str]) -> Callable[[str], object]:
-    exact, matches = set(filterfalse(is_wild, patterns)), name_test(*filter(is_wild, patterns))
+def tag_filter(patterns: Sequence[str], names: Iterable[str] = ()) -> Callable[[str], object]:
+    exact = set(names)
+    if not patterns:
+        return exact.__contains__
+    matches = name_test(*patterns)
     return (lambda name: name in exact or matches(name)) if exact else matches
 
 
@@ -67,7 +70,7 @@ class DirtyTagQueue:
     def only(self, slots: Slots) -> None:
         """In place of judging every tag that exists now, want just these."""
         self._unjudged.clear()
-        slots = np.unique(slots)
+        slots = distinct(slots)
         self.wanted[slots] = True
         self.offer(slots)
 

@@ -13,7 +13,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from pipeline.model.columns import as_range
+from pipeline.model.columns import as_range, condensed
 from pipeline.model.status import BAD
 from pipeline.model.types import (
     ARRAY,
@@ -75,21 +75,23 @@ class Batch:
         )
 
     def take(self, rows: Slots | Mask | slice) -> "Batch":
+        if isinstance(rows, slice) and rows.indices(len(self.slots)) == (0, len(self.slots), 1):
+            return self
         slots = self.slots[rows]
         types = self.types[rows]
         boxed = pick_boxed(self.boxed, slots, types)
         return Batch(slots, types, self.bits[rows], self.status[rows], self.time[rows], boxed)
 
-    def by_type(self) -> Iterator[tuple[int, Slots | slice]]:
+    def by_type(self) -> list[tuple[int, Slots | slice]]:
         """The rows that have a value."""
-        types = np.where(self.status < BAD, self.types, 0)
-        codes = np.flatnonzero(np.bincount(types)).tolist()
-        for code in filter(None, codes):
-            yield code, slice(None) if len(codes) == 1 else np.flatnonzero(types == code)
+        types = np.where(self.status < BAD, self.types, 0) if np.count_nonzero(self.status) else self.types
+        if isinstance(sole := condensed(types), int):
+            return [(sole, slice(None))] if sole else []
+        return [(code, (types == code).nonzero()[0]) for code in np.bincount(types).nonzero()[0].tolist() if code]
 
     def values(self, convert: Callable[[NDArray[Any], int], NDArray[Any]] | None = None) -> list[Any]:
         """What `value` gives for each row. With `convert`, numbers pass through it, and arrays become lists."""
-        values = np.full(len(self), None, object)
+        values = np.empty(len(self), object)  # of None
         for code, rows in self.by_type():
             if is_boxed(code):
                 boxed: Iterator[Any] = map(self.boxed.get, self.slots[rows].tolist())

@@ -20,7 +20,11 @@ def is_wild(pattern: str) -> bool:
 
 def name_test(*patterns: str) -> Callable[[str], object]:
     """Whether any matches. A device's status tags pass only a pattern that has `_status` in it."""
-    return any_of(pattern_regex(each) + _NO_DIAGNOSTIC * (is_wild(each) and "_status" not in each) for each in patterns)
+    regexes: dict[bool, list[str]] = {False: [], True: []}
+    for pattern in patterns:
+        regexes[is_wild(pattern) and "_status" not in pattern].append(pattern_regex(pattern))
+    guarded = "|".join(regexes[True])  # together, since the guard is most of what there is to compile
+    return any_of([*regexes[False], f"(?:{guarded}){_NO_DIAGNOSTIC}"] if guarded else regexes[False])
 
 
 def select(tags: TagList, patterns: Sequence[str], exclude: Sequence[str] = ()) -> Objects:

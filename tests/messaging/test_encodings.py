@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from pipeline.commands import jobs as job_commands
 from pipeline.commands.refusal import Refusal
-from pipeline.commands.values import from_plain, native_values
+from pipeline.commands.values import built_sizes, from_plain, native_values
 from pipeline.formats.decimals import singles_as_meant
 from pipeline.formats.plain import json_texts, plain_value
 from pipeline.messaging.dirty_tags import DirtyTagQueue, tag_filter
@@ -130,6 +130,17 @@ def test_status_tags_pass_only_by_name():
     names = ["a.x", "a.secret", "a._status.connected", "b._status.connected"]
     assert list(filter(tag_filter(["*"]), names)) == ["a.x", "a.secret"]
     assert list(filter(tag_filter(["a._status.*"]), names)) == ["a._status.connected"]
+    assert list(filter(tag_filter(["a.s*", "b.*", "a._status.*"]), names)) == ["a.secret", "a._status.connected"]
+    assert list(filter(tag_filter(["*x"], ["b._status.connected"]), names)) == ["a.x", "b._status.connected"]
+    assert list(filter(tag_filter([], ["a.x"]), names)) == ["a.x"]
+
+
+def test_a_reply_is_charged_for_each_character_and_element():
+    types = [DataType.INT16, DataType.STRING, DataType.STRING, ARRAY | DataType.INT16, ARRAY | DataType.STRING]
+    batch = Batch.null(np.arange(5), np.array(types, np.uint8), status.GOOD)
+    batch.status[2] = status.BAD_NO_COMMUNICATION
+    batch.boxed = {1: "abc", 3: np.zeros(4, np.int16), 4: np.array(["ab", "cde"], object)}
+    assert (built_sizes(batch) - 250).tolist() == [0, 2 * 3, 0, 40 * 4, 40 * 2 + 2 * 5]
 
 
 async def test_a_slow_consumer_gets_the_latest_value_once():

@@ -11,14 +11,13 @@ from functools import cache, partial
 from itertools import count
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import numpy as np
 from pydantic import ConfigDict
 
 from pipeline.auth.accounts import ANONYMOUS
 from pipeline.auth.audit import audit
 from pipeline.commands.base import TYPE_PREFIX, Arguments, Command, Request, need, parse_arguments
 from pipeline.commands.refusal import Refusal, malformed
-from pipeline.commands.tags import Tags, Writes, build_in_turns, read_tags
+from pipeline.commands.tags import Tags, Writes, build_in_turns, read_tags, visible_slots
 from pipeline.commands.values import TURN_BYTES, built_sizes, native_values
 from pipeline.config.sections.messaging import RpcSettings
 from pipeline.formats.pieces import cut
@@ -29,6 +28,7 @@ from pipeline.messaging.events import Event
 from pipeline.messaging.rpc.connection import Connection
 from pipeline.messaging.rpc.framing import Call, failure, notification, response
 from pipeline.model.access import Identity, Role
+from pipeline.model.selection import is_wild
 from pipeline.publisher.deadline import Origin
 from pipeline.publisher.hub import Hub
 from pipeline.runtime.sender_clock import SenderClock
@@ -77,11 +77,6 @@ class _Write(Writes, _Own):
 
 class _Unsubscribe(_Own):
     subscription: int
-
-
-@cache
-def _parameters(model: type[Arguments]) -> tuple[str, ...]:
-    return tuple(model.model_fields)
 
 
 @cache
@@ -166,7 +161,7 @@ class Client:
         if call.method not in self._methods:
             raise Refusal("unknown_method", f"{call.method[:100]!r} is not one of: {', '.join(self._methods)}")
         model, run = self._methods[call.method]
-        names = _parameters(model)
+        names = model.__pydantic_fields__
         if len(call.parameters) > len(names):
             raise malformed(f"{call.method} takes: {', '.join(names)}")
         given = {name: value for name, value in zip(names, call.parameters, strict=False) if value is not None}
@@ -245,21 +240,21 @@ class Client:
 
     async def _subscribe(self, given: Tags, _: Origin) -> object:
         identity, table = self._identity(), self._hub.table
-        globs = [name for name in given.tags if name not in table.slot_of and ("*" in name or "?" in name)]
+        globs = [name for name in given.tags if name not in table.slot_of and is_wild(name)]
         if len(self.subscriptions) >= MAX_SUBSCRIPTIONS or len(globs) > MAX_PATTERNS:
             raise Refusal("too_many", f"at most {MAX_SUBSCRIPTIONS} subscriptions of {MAX_PATTERNS} patterns each")
         names = [name for name in given.tags if name not in globs]
-        for name in names:
-            if name not in table.slot_of or not identity.may(Role.READ, table.own_name(name)):
-                raise Refusal("unknown_tag", f"there is no tag {name[:200]!r}")
+        slots = visible_slots(table, identity, names)
+        if len(unknown := (slots < 0).nonzero()[0]):
+            raise Refusal("unknown_tag", f"there is no tag {names[unknown[0]][:200]!r}")
         size = _SUBSCRIPTION_BYTES + 2 * len(table) + (8 * len(table) if globs else 200 * len(names))
         if not self.connection.share.take(size):
             raise Refusal("too_many", "this client has no memory left for one more subscription; end another")
-        passes = tag_filter([*globs, *map(table.own_name, names)])
+        passes = tag_filter(globs, table.names[slots].tolist())
         wants = (lambda name: passes(name) and identity.may(Role.READ, name)) if identity.patterns else passes
         changes = DirtyTagQueue(table, wants)
         if not globs:
-            changes.only(np.array([table.slot_of[name] for name in names], np.intp))
+            changes.only(slots)
         number = next(self._numbers)
         self._hub.sinks.append(changes.notice)
         sender = self.connection.tasks.spawn(self._notify(number, changes, identity))
@@ -298,5 +293,5 @@ class Client:
         self.connection.share.release(size)
         self._hub.sinks.remove(changes.notice)
         self._server.counters["coalesced"] += changes.coalesced
-        self.connection.write(notification("ended", number))
+        self.connection.write(notification("ended", number), more=True)
         sender.cancel()

@@ -93,15 +93,19 @@ class Connection(asyncio.Protocol):
     def stalled(self) -> bool:
         return not self._writable.is_set()
 
-    def write(self, data: bytes) -> None:
-        if len(self.calls) > 1 and len(self._output) + len(data) <= _SMALL:
-            if not self._output:
-                asyncio.get_running_loop().call_soon(self._flush)
-            self._output += data
+    def write(self, data: bytes, more: bool = False) -> None:
+        """With `more`, another message is likely to follow in this turn of the loop."""
+        if len(self._output) + len(data) > _SMALL:
+            self._flush()
+            if not self._transport.is_closing():
+                self._transport.write(data)
             return
-        self._flush()
-        if not self._transport.is_closing():
-            self._transport.write(data)
+        first = not self._output
+        self._output += data
+        if not more and len(self.calls) <= 1:
+            self._flush()
+        elif first:
+            asyncio.get_running_loop().call_soon(self._flush)
 
     def _flush(self) -> None:
         if self._output:
