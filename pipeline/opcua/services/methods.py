@@ -42,12 +42,15 @@ class Call:
 Handler: TypeAlias = Callable[[Call], Awaitable[Sequence[ua.Variant | bytes] | ua.CallMethodResult | None]]
 # Gets calls that follow each other in a request, no two on one object. Returns the status of each.
 HandlerOfMany: TypeAlias = Callable[[list[Call]], Awaitable[list[int]]]
+_Answer: TypeAlias = Callable[[list[Call]], Awaitable[list[ua.CallMethodResult]]]
 
 
 class _Binding(NamedTuple):
-    handler: Callable[[list[Call]], Awaitable[list[ua.CallMethodResult]]]
+    handler: _Answer
     any_object: bool
-    at_once: int = 1
+    at_once: int
+    name: str
+    declared: list[ua.Argument]
 
 
 class _Asked(NamedTuple):
@@ -62,12 +65,22 @@ class Methods:
         self._bindings: dict[ua.NodeId, _Binding] = {}
 
     def bind(self, method_id: ua.NodeId, handler: Handler, role: Role, any_object: bool) -> None:
-        self._bindings[method_id] = _Binding(partial(_answer_one, handler), any_object)
-        self._space.method_roles[method_id] = role
+        self._bind(method_id, partial(_answer_one, handler), role, any_object, 1)
 
     def bind_many(self, method_id: ua.NodeId, handler: HandlerOfMany) -> None:
-        self._bindings[method_id] = _Binding(partial(_answer_many, handler), True, _AT_ONCE)
-        self._space.method_roles[method_id] = Role.WRITE
+        self._bind(method_id, partial(_answer_many, handler), Role.WRITE, True, _AT_ONCE)
+
+    def _bind(self, method_id: ua.NodeId, answer: _Answer, role: Role, any_object: bool, at_once: int) -> None:
+        """The method's node, and that of its arguments, must be there."""
+        name, declared = self._name_of(method_id), self._declared_arguments(method_id)
+        self._bindings[method_id] = _Binding(answer, any_object, at_once, name, declared)
+        self._space.method_roles[method_id] = role
+
+    def _name_of(self, method_id: ua.NodeId) -> str:
+        if binding := self._bindings.get(method_id):
+            return binding.name
+        name = self._store.read(method_id, ua.AttributeIds.BrowseName).Value
+        return str(name.Value.Name if name and name.Value else method_id.to_string()[:300])
 
     async def call(self, request: Request) -> None:
         with Reply(request) as reply:
@@ -102,8 +115,7 @@ class Methods:
 
     async def _call_and_audit(self, request: Request, run: list[_Asked]) -> list[ua.CallMethodResult]:
         calls = [asked.call for asked in run]
-        name = self._store.read(calls[0].MethodId, ua.AttributeIds.BrowseName).Value
-        method = name.Value.Name if name and name.Value else calls[0].MethodId.to_string()[:300]
+        method = self._name_of(calls[0].MethodId)
         try:
             results = await self._call(request, calls)
         except ua.UaStatusCodeError as error:
@@ -124,14 +136,15 @@ class Methods:
         method_id = self._resolve(identity, calls[0])
         if identity.role < self._space.method_roles[method_id] or not self._space.allows(identity, method_id):
             raise ua.UaStatusCodeError(_Codes.BadUserAccessDenied)
-        declared, size = self._declared_arguments(method_id), len(request.data)
+        binding = self._bindings[method_id]
+        declared, size = binding.declared, len(request.data)
         refusals = [self._refusal(call.InputArguments or [], declared) for call in calls]
         sound = [
             Call(session, identity, call.ObjectId, method_id, _plain(call.InputArguments or [], declared), size)
             for call, refusal in zip(calls, refusals, strict=True)
             if not refusal
         ]
-        results = iter(await self._bindings[method_id].handler(sound) if sound else ())
+        results = iter(await binding.handler(sound) if sound else ())
         return [refusal or next(results) for refusal in refusals]
 
     def _refusal(self, given: list[ua.Variant], declared: list[ua.Argument]) -> ua.CallMethodResult | None:
