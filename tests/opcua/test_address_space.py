@@ -152,6 +152,12 @@ def test_browse_filters_and_masks(client):
     assert (bare["displayName"], bare["nodeClass"], bare["typeDefinition"]) == (None, 0, "ns=0;i=0")
 
 
+def test_each_of_many_masks_gets_its_own_fields_each_time(client):
+    for mask in [*range(0, 64, 3), 0, 63]:
+        (reference,) = client.browse("oven.zone1", resultMask=mask)["references"]
+        assert (bool(reference["nodeClass"]), bool(reference["displayName"])) == (bool(mask & 4), bool(mask & 16))
+
+
 def test_continuation_points(client):
     def more(point, release=False):
         script = "return session.browseNext(Buffer.from(point), release)"

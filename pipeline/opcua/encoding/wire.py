@@ -35,12 +35,12 @@ def ticks_now() -> int:
 
 
 def pack_text(text: str) -> bytes:
-    data = text.encode(errors="replace")
+    data = text.encode("utf-8", "replace")
     return INT32.pack(len(data)) + data
 
 
 def pack_string_id(text: str, namespace: int = TAG_NAMESPACE) -> bytes:
-    data = text.encode(errors="replace")
+    data = text.encode("utf-8", "replace")
     return STRING_ID.pack(STRING_FORM, namespace, len(data)) + data
 
 
@@ -117,11 +117,14 @@ def _names_alike(data: bytes, position: int, rest: bytes, most: int) -> tuple[li
     if not data.startswith(between, start):
         return [], position
     # A name may hold the same bytes, so a piece counts only while each has the length that it states.
-    pieces = data[start : start + _RUN_BYTES].split(between, most + 1)[1:-1]
+    # Latin-1 has a character for each byte, and leaves nothing to decode in a name that is ASCII.
+    pieces = data[start : start + _RUN_BYTES].decode("latin-1").split(between.decode("latin-1"), most + 1)[1:-1]
     sizes = np.fromiter(map(len, pieces), np.intp, len(pieces))
     ends = position + (sizes + len(between)).cumsum()
     lengths = np.ndarray(len(data) - INT32.size + 1, "<i4", data, strides=(1,))  # one at every byte
     right = (sizes >= INT32.size) & (lengths[ends - sizes - len(rest)] == sizes - INT32.size)
     count = len(pieces) if right.all() else int(right.argmin())
-    names = [piece[4:].decode("utf-8", "surrogateescape") for piece in pieces[:count]]
+    names = [piece[4:] for piece in pieces[:count]]
+    if not "".join(names).isascii():
+        names = [name.encode("latin-1").decode("utf-8", "surrogateescape") for name in names]
     return names, int(ends[count - 1]) if count else position

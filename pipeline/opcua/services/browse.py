@@ -27,6 +27,7 @@ _NO_REFERENCES = _RESULT.pack(0, -1, 0)
 _REST_BYTES = 4096  # suspended generators, and their selection
 _SELECTION_BYTES = 2048
 _STEP = 500
+_KEPT_SELECTIONS = 16  # a client uses one or two
 
 
 class _Rest(NamedTuple):
@@ -57,23 +58,22 @@ class _Response:
             results.clear()
 
     def add_page(self, rest: _Rest) -> Steps[None]:
-        page, count, point = bytearray(), 0, None
+        page, count, point, page_size = bytearray(), 0, None, rest.page_size
         for reference in chain(rest.taken, rest.references):
             # The very first goes even if it is too large, so that a client is told and does not ask for ever.
-            if count == rest.page_size or (len(reference) > self.room and self._has_references):
+            if count == page_size or (len(page) + len(reference) > self.room and (count or self._has_references)):
                 point = self._points.add(self._session, rest._replace(taken=[reference]), _REST_BYTES, self._new_points)
                 if not point:
-                    self.room += len(page)
                     self.refuse(_Codes.BadNoContinuationPoints)
                     return
                 self._new_points += 1
                 break
             page += reference
             count += 1
-            self.room -= len(reference)
-            self._has_references = True
             if not count % _STEP:
                 yield
+        self.room -= len(page)
+        self._has_references |= count > 0
         head = STATUS_AND_COUNT.pack(0, POINT_SIZE) + point + INT32.pack(count) if point else _RESULT.pack(0, -1, count)
         self._reply.add(head + page)
 
@@ -82,6 +82,7 @@ class ViewServices:
     def __init__(self, space: Space) -> None:
         self._space = space
         self._references = References(space)
+        self._selections: dict[tuple[int, ua.NodeId, bytes], ReferenceFilter] = {}  # oldest first
         self._points: ContinuationPoints[_Rest] = ContinuationPoints(space.hub.budget)
         self.services: dict[int, Service] = {
             ua.ObjectIds.BrowseRequest_Encoding_DefaultBinary: self._browse,
@@ -142,8 +143,14 @@ class ViewServices:
         reply.send(EMPTY)
 
     def _selection(self, reader: BoundedBuffer) -> ReferenceFilter:
-        direction, reference_type = Primitives.Int32.unpack(reader), reader.node_id()
-        return ReferenceFilter(self._space, direction, reference_type, *struct.unpack("<?II", reader.read(9)))
+        key = direction, reference_type, rest = Primitives.Int32.unpack(reader), reader.node_id(), reader.read(9)
+        if (wanted := self._selections.get(key)) is None:
+            wanted = ReferenceFilter(self._space, direction, reference_type, *struct.unpack("<?II", rest))
+            if not wanted.status:  # a refused type may be of any length
+                self._selections[key] = wanted
+            if len(self._selections) > _KEPT_SELECTIONS:
+                del self._selections[next(iter(self._selections))]
+        return wanted
 
     def _browse_next(self, request: Request) -> Steps[None]:
         release = Primitives.Boolean.unpack(request.body)
