@@ -45,7 +45,7 @@ _OPENING_WITHOUT_CHAIN = 2048  # bytes, at most, of a response that opens a chan
 _SHORTEST_OVERLAP = 10.0  # seconds for which an expired token is still taken, or a quarter of its life if that is more
 _HEADERS = struct.Struct("<4s5I")  # type, size, channel, token, sequence number, request
 _NEVER_ENCRYPTED = 16  # bytes of those, up to the token
-_CLEAR_HEADERS, _SEQUENCE_HEADER = struct.Struct("<3xcIII"), struct.Struct("<II")
+_CLEAR_HEADERS, _SEQUENCE_HEADER = struct.Struct("<3xc4xII"), struct.Struct("<II")
 _channel_ids = itertools.count(secrets.randbelow(2**30) + 1)  # the spec wants others after a restart
 
 
@@ -81,6 +81,7 @@ def decrypt_secret(key: RSAPrivateKey, algorithm: str, secret: bytes) -> bytes:
 
 class SecureConversation(SecureConnection):  # type: ignore[misc]
     _sequence_number: int
+    _peer_sequence_number: int | None
 
     def __init__(
         self,
@@ -132,16 +133,25 @@ class SecureConversation(SecureConnection):  # type: ignore[misc]
             self._check_opening(header, reader.copy())
             message = self.receive_from_header_and_body(header, reader)
         else:
-            message = self._receive(self._unwrap(chunk))
+            mark, plain = self._unwrap(chunk)
+            (number, request_id), body = _SEQUENCE_HEADER.unpack_from(plain), plain[_SEQUENCE_HEADER.size :]
+            whole = mark == b"F" and not self._incoming_parts and len(body) <= self._limits.max_message_size
+            if whole and number - 1 == self._peer_sequence_number:  # as most are, and there is nothing to put together
+                self._peer_sequence_number = number
+                return request_id, body
+            part = MessageChunk(self.security_policy.symmetric_cryptography, body, chunk_type=mark)
+            part.MessageHeader.packet_size, part.MessageHeader.ChannelId = len(chunk), self.security_token.ChannelId
+            part.SequenceHeader.SequenceNumber, part.SequenceHeader.RequestId = number, request_id
+            message = self._receive(part)
         return None if message is None else (message.request_id(), bytes(message.body()))
 
-    def _unwrap(self, chunk: bytes) -> MessageChunk:
-        """The reverse of `encode`. asyncua's general decoder takes longer over the headers than most services do."""
+    def _unwrap(self, chunk: bytes) -> tuple[bytes, bytes]:
+        """Its type, and what was encrypted. asyncua's decoder takes longer over the headers than most services do."""
         if not self.is_open():
             raise ChannelError(ua.StatusCodes.BadTcpSecureChannelUnknown, "no secure channel is open")
         if len(chunk) < _NEVER_ENCRYPTED:
             raise ua.UaStatusCodeError(ua.StatusCodes.BadDecodingError)
-        mark, size, channel_id, token_id = _CLEAR_HEADERS.unpack_from(chunk)
+        mark, channel_id, token_id = _CLEAR_HEADERS.unpack_from(chunk)
         if channel_id != self.security_token.ChannelId:
             raise ChannelError(ua.StatusCodes.BadTcpSecureChannelUnknown, "its message is for another channel")
         self._check_token(token_id)
@@ -150,11 +160,7 @@ class SecureConversation(SecureConnection):  # type: ignore[misc]
         if signature_size := crypto.vsignature_size():
             plain, signature = plain[:-signature_size], plain[-signature_size:]
             crypto.verify(chunk[:_NEVER_ENCRYPTED] + plain, signature)
-        plain = crypto.remove_padding(plain)
-        opened = MessageChunk(crypto, plain[_SEQUENCE_HEADER.size :], chunk_type=mark)
-        opened.MessageHeader.packet_size, opened.MessageHeader.ChannelId = size, channel_id
-        opened.SequenceHeader.SequenceNumber, opened.SequenceHeader.RequestId = _SEQUENCE_HEADER.unpack_from(plain)
-        return opened
+        return mark, crypto.remove_padding(plain)
 
     def encode(
         self, message: bytes | memoryview, kind: ua.MessageType, request_id: int, more: bool = False
