@@ -140,11 +140,15 @@ class Items:
     def of(self, owner: int) -> Slots:
         return np.flatnonzero(self.owner == owner)
 
-    def pieces_of(self, owner: int) -> Iterator[Slots]:
-        """The same, a turn's work at a time. Items may come and go between two pieces."""
-        for start in range(0, len(self.owner), _ROWS_A_TURN):
-            if len(rows := np.flatnonzero(self.owner[start : start + _ROWS_A_TURN] == owner)):
-                yield rows + start
+    def pieces(self) -> Iterator[slice]:
+        """All rows, a turn's work at a time. Items may come and go between two pieces."""
+        return (slice(start, start + _ROWS_A_TURN) for start in range(0, len(self.owner), _ROWS_A_TURN))
+
+    def with_nothing_to_report(self, owner: int, piece: slice) -> Slots:
+        """Of those that report."""
+        wanted = (self.owner[piece] == owner) & (self.mode[piece] == REPORTING) & (self.ready[piece] == 0)
+        rows: Slots = wanted.nonzero()[0] + piece.start
+        return rows
 
     def reindex(self, rows: Slots | slice) -> None:
         """Call after a change to their slot or mode."""

@@ -182,11 +182,12 @@ class Monitoring:
         items = self._items
         subscription.edits += 1
         try:
-            for rows in items.pieces_of(subscription.key):
+            for piece in items.pieces():
                 if self._registry.by_key.get(subscription.key) is not subscription:
                     return
                 self._registry.coalescer.flush()
-                self.send_current(rows[(items.mode[rows] == REPORTING) & (items.ready[rows] == 0)])
+                if len(rows := items.with_nothing_to_report(subscription.key, piece)):
+                    self.send_current(rows)
                 yield
         finally:
             subscription.edits -= 1

@@ -1,7 +1,7 @@
 """Which subscriptions there are, whose they are, and how they begin and end."""
 
 import itertools
-import secrets
+import random
 import time
 from typing import Any
 
@@ -44,7 +44,7 @@ class Registry:
         if len(self.by_id) >= MAX_SUBSCRIPTIONS and not self._end_unused(None):
             raise ua.UaStatusCodeError(_Codes.BadTooManySubscriptions)
         # Random, so that an id from before a restart names nobody else's subscription.
-        while (number := secrets.randbelow(2**31 - 1) + 1) in self.by_id:
+        while (number := random.getrandbits(31) or 1) in self.by_id:
             pass
         key = next(key for key in itertools.count(1) if key not in self.by_key)
         queue = self.publish_queue(session)
@@ -110,7 +110,8 @@ class Registry:
                 subscription.attach(None)
 
     def remove(self, subscription: Subscription) -> None:
-        self.remove_items(subscription, self.engine.items.of(subscription.key))
+        if len(rows := self.engine.items.of(subscription.key)):
+            self.remove_items(subscription, rows)
         subscription.attach(None)
         subscription.close()
         del self.by_id[subscription.id], self.by_key[subscription.key], self.engine.queues[subscription.key]
