@@ -200,7 +200,7 @@ def _without_nulls(data: Any) -> Any:
     if not isinstance(data, dict):
         return data
     return {
-        key: _without_nulls(_by_name(value) if key in PARAMETER_KEYS else value)
+        key: value if isinstance(value, str) else _without_nulls(_by_name(value) if key in PARAMETER_KEYS else value)
         for key, value in data.items()
         if value is not None
     }
@@ -208,7 +208,11 @@ def _without_nulls(data: Any) -> Any:
 
 def _parts(data: object, are_texts: bool = False) -> int:
     if isinstance(data, dict):
-        return 1 + sum(_parts(value, key == "description") for key, value in data.items())
+        count = 1
+        for key, value in data.items():
+            if not isinstance(value, str):
+                count += _parts(value, key == "description")
+        return count
     if isinstance(data, list):
         return len(data) if are_texts else sum(map(_parts, data))
     return 0

@@ -6,7 +6,7 @@ import uuid
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from datetime import datetime
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from asyncua import ua
@@ -17,7 +17,7 @@ from pipeline.formats.decimals import as_meant
 from pipeline.jobs.rules.job import Job, Response
 from pipeline.jobs.rules.orders import Order, Parameter, Plain, parse_order, plain_value
 from pipeline.jobs.rules.states import JobError, Refusal, State
-from pipeline.opcua.encoding.wire import INT32
+from pipeline.opcua.encoding.wire import INT32, pack_text
 from pipeline.opcua.jobs.model import CHOICES, STRUCTURES
 
 _INFERRED = {bool: "Boolean", int: "Int64", float: "Double"}
@@ -105,8 +105,8 @@ def _to_unit(unit: Mapping[str, Any]) -> ua.EUInformation:
 
 _READERS: dict[str, Callable[[Any], Any]] = {"LocalizedText": _from_text, "EUInformation": _from_unit}
 _WRITERS: dict[str, Callable[[Any], bytes]] = {
-    "String": Primitives.String.pack,
-    "DecimalString": Primitives.String.pack,
+    "String": pack_text,
+    "DecimalString": pack_text,
     "Int16": Primitives.Int16.pack,
     "UInt32": Primitives.UInt32.pack,
     "LocalizedText": lambda text: struct_to_binary(_to_text(text)),
@@ -127,15 +127,23 @@ def _to_json(structure: Any) -> dict[str, Any]:
     return data
 
 
+@cache
+def _layout(name: str) -> tuple[list[tuple[str, int, str, bool]], bool]:
+    """Each field's key, bit in the mask if it is optional, type and whether it is an array; and if there is a mask."""
+    fields, bit = [], 1
+    for field in STRUCTURES[name].fields:
+        fields.append((field.key, bit * field.optional, field.type, field.array))
+        bit <<= field.optional
+    return fields, bit > 1
+
+
 def _to_binary(name: str, data: Mapping[str, Any]) -> bytes:
     """Straight from the JSON, with no object for each of an order's parts."""
-    parts, mask, bit = [b""], 0, 1
-    for _, kind, is_array, optional, key in STRUCTURES[name].fields:
-        value = data.get(key)
-        if optional:
-            mask, bit = mask if value is None else mask | bit, bit << 1
-            if value is None:
-                continue
+    (fields, has_mask), parts, mask = _layout(name), [b""], 0
+    for key, bit, kind, is_array in fields:
+        if bit and (key not in data or data[key] is None):
+            continue
+        value, mask = data.get(key), mask | bit
         if kind == "BaseDataType":
             declared = data.get("type")
             parts.append(variant_to_binary(_to_variant(plain_value(value, declared), declared)))
@@ -144,7 +152,7 @@ def _to_binary(name: str, data: Mapping[str, Any]) -> bytes:
         else:
             write = _WRITERS.get(kind) or partial(_to_binary, kind)
             parts += (INT32.pack(len(value)), *map(write, value)) if is_array else (write(value),)
-    if bit > 1:
+    if has_mask:
         parts[0] = INT32.pack(mask)
     return b"".join(parts)
 
