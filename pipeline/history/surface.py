@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -65,6 +66,9 @@ class History(Surface, HistoryStore):
         self._loop = asyncio.get_running_loop()
         self.hub.stream.subscribe(self)
         self.hub.queries["flush_history"] = self.flush
+        if len(self._chunk.tags.slots):  # or the first write and read would hold the loop while they load
+            for part in ("writer", "reader"):
+                import_module(f"{__package__}.{part}")
 
     async def stop(self) -> None:
         self._notice_leap()
