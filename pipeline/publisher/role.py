@@ -122,6 +122,7 @@ class Publisher:
 
 async def run(context: Context) -> None:
     sys.setswitchinterval(THREAD_TURN)
+    gc.set_threshold(2000)  # as from Python 3.13. At 700, a long reply lives to be old and brings on a full pass
     publisher = Publisher(context)
     await context.serve(publisher.handlers, publisher.tick)
     await publisher.stop()

@@ -65,6 +65,9 @@ async def _play(role: str, name: str, row: int, traced: int, *fds: int) -> None:
     if traced:
         tracing.enable(partial(queue.put, "span"))
     logging.basicConfig(handlers=[RecordHandler(queue)], format="%(message)s", force=True)
+    # No line shows where a record was made, and each write and call waits for its audit record.
+    logging._srcfile = None
+    logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False
     logging.captureWarnings(True)
     for package in ("pipeline", "workers"):  # libraries stay at WARNING
         logging.getLogger(package).setLevel(logging.INFO)
