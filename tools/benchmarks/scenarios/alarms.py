@@ -32,5 +32,5 @@ def run(bench: Bench) -> Iterator[Row]:
             wait_until(lambda: server.gateway.state()["alarms"]["active"] == count // 100)
             loaded = measure(bench, server, load)
     yield Row("Publisher CPU per notification, with no alarms or calculated tags", "µs", plain.publisher_us)
-    ratio = loaded.publisher_us / plain.publisher_us
-    yield Row(f"The same with {count:,} of each, as a multiple", "×", ratio, target=2)
+    yield Row(f"The same with {count:,} of each", "µs", loaded.publisher_us)
+    yield Row("As a multiple", "×", loaded.publisher_us / plain.publisher_us, target=2)

@@ -68,6 +68,7 @@ def _ten_sessions(bench: Bench, server: servers.Server, load: Load, control: Pat
                 figures.append(measure(bench, serving, load).cores)
             assert hottest is None or (samples[-1]["devices"] and bool(samples[-1].get("hottest")) == bool(hottest))
     alone, plain, hot = map(statistics.mean, cores.values())
+    yield Row("Gateway CPU under the main load", "ms/s", 1000 * whole)
     yield Row("More gateway CPU with ten `top` sessions", "%", 100 * (plain - alone) / whole, target=5)
     yield Row("The same, all on the page of hottest tags", "%", 100 * (hot - alone) / whole)
 
