@@ -26,7 +26,7 @@ from pipeline.messaging.dirty_tags import DirtyTagQueue, tag_filter
 from pipeline.messaging.event_origins import EventOrigins
 from pipeline.messaging.events import Event
 from pipeline.messaging.rpc.connection import Connection
-from pipeline.messaging.rpc.framing import Call, failure, notification, response
+from pipeline.messaging.rpc.framing import Call, PackedArray, failure, notification, packed_items, response
 from pipeline.model.access import Identity, Role
 from pipeline.model.selection import is_wild
 from pipeline.publisher.deadline import Origin
@@ -224,10 +224,13 @@ class Client:
         return {"waits_ended": 0 if waiting is None else waiting.tell(event)}
 
     async def _read(self, given: Tags, _: Origin) -> object:
-        def entries(rows: slice) -> list[Any]:
+        def entries(rows: slice) -> list[bytes]:
+            """Packed at once, since thousands of dictionaries that stay would set off the collector."""
             part = batch.take(rows)
             columns = zip(given.tags[rows], native_values(part), part.status.tolist(), part.time.tolist(), strict=True)
-            return [{"tag": tag, "value": value, "status": code, "time": when} for tag, value, code, when in columns]
+            return [
+                packed_items({"tag": tag, "value": it, "status": code, "time": at} for tag, it, code, at in columns)
+            ]
 
         async with self._building:  # one at a time, and only for a client that reads
             await self.connection.writable()
@@ -236,7 +239,7 @@ class Client:
             if len(given.tags) > _MANY_TAGS:
                 await stand_in_line()
             batch = read_tags(self._hub, self._identity(), given.tags)
-            return await build_in_turns(self.connection.share, batch, entries)
+            return PackedArray(len(batch), await build_in_turns(self.connection.share, batch, entries))
 
     async def _subscribe(self, given: Tags, _: Origin) -> object:
         identity, table = self._identity(), self._hub.table

@@ -1,6 +1,6 @@
 """MessagePack-RPC messages out of a stream of bytes. No I/O."""
 
-from collections.abc import Iterator, Sized
+from collections.abc import Iterable, Iterator, Sized
 from typing import Any, NamedTuple
 
 import msgpack
@@ -19,6 +19,13 @@ class Call(NamedTuple):
     parameters: list[Any]
     fault: Refusal | None = None
     memory: int = 0  # about what it takes while it is handled, with a small answer
+
+
+class PackedArray(NamedTuple):
+    """A result whose items were packed a few at a time."""
+
+    length: int
+    pieces: list[bytes]
 
 
 class Framer:
@@ -89,7 +96,15 @@ def _call(packed: bytearray) -> Call:
     return Call(call_id, name, parameters, memory=2 * len(packed) + 60 * items)
 
 
+def packed_items(items: Iterable[object]) -> bytes:
+    return b"".join(map(msgpack.Packer().pack, items))
+
+
 def response(call_id: int, result: object) -> bytes:
+    if isinstance(result, PackedArray):
+        packer = msgpack.Packer()
+        head = packer.pack([RESPONSE, call_id, None, None])[:-1]  # nil is one byte
+        return b"".join((head, packer.pack_array_header(result.length), *result.pieces))
     return bytes(msgpack.packb([RESPONSE, call_id, None, result]))
 
 
