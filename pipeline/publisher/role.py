@@ -24,6 +24,7 @@ from pipeline.runtime.turns import THREAD_TURN, TURN
 log = logging.getLogger(__name__)
 
 STOP_WITHIN = 28.0  # seconds for the surfaces to finish what is in hand
+_YOUNG_PASSES = 30  # between two full ones. Python's 10 come often, since it leaves frozen objects out of its count
 
 
 class Publisher:
@@ -122,7 +123,7 @@ class Publisher:
 
 async def run(context: Context) -> None:
     sys.setswitchinterval(THREAD_TURN)
-    gc.set_threshold(2000)  # as from Python 3.13. At 700, a long reply lives to be old and brings on a full pass
+    gc.set_threshold(*gc.get_threshold()[:2], _YOUNG_PASSES)
     publisher = Publisher(context)
     await context.serve(publisher.handlers, publisher.tick)
     await publisher.stop()
