@@ -227,15 +227,19 @@ class JobStore:
         """From each job's hash, or `only` one field of it. Jobs that are gone are left out."""
         records, largest = [], 0
         for start in range(0, len(job_ids), _PAGE):
-            async with self.connection.use():
-                hashes = await self._page(list(map(self.keys.job, job_ids[start : start + _PAGE])), only)
-            page = [dict(zip(each[::2], each[1::2], strict=True)) for each in hashes]
+            page = await self._hashes(list(map(self.keys.job, job_ids[start : start + _PAGE])), only)
             sizes = list(map(footprint_of_hash, page))
             if (most := most - sum(sizes)) < 0:
                 raise TooMuch
             records += page
             largest = max([largest, *sizes])
         return await parse_all(parse, records, largest)
+
+    async def _hashes(self, keys: list[str], only: Sequence[str]) -> list[dict[str, str]]:
+        async with self.connection.use() as redis:
+            if len(keys) == 1 and not only:  # the script takes longer
+                return [fields] if (fields := await redis.hgetall(keys[0])) else []
+            return [dict(zip(each[::2], each[1::2], strict=True)) for each in await self._page(keys, only)]
 
     async def busy_stations(self) -> set[str]:
         """Those with an active job, whether or not a config names them."""
