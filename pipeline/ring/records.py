@@ -6,6 +6,7 @@ fresh queue, which the supervisor reads on a thread of its own that nothing wait
 
 import ctypes
 import logging
+import pickle
 import queue
 import threading
 from collections.abc import Callable
@@ -26,7 +27,7 @@ class RecordQueue:
         self._closed = False
         memory = map_segment(fd)
         # The library can only share its own memory through multiprocessing, so we point it at our segment.
-        self._queue = faster_fifo.Queue(1)
+        self._queue = faster_fifo.Queue(1, dumps=pickle.dumps)
         self._queue.queue_obj_buffer = (ctypes.c_ubyte * _STATE).from_buffer(memory)
         self._queue.shared_memory = (ctypes.c_ubyte * _CAPACITY).from_buffer(memory, _STATE)
         self._queue.max_bytes_to_read = 2**16

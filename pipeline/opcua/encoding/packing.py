@@ -258,17 +258,8 @@ def _layout(with_handle: bool, mask: int, width: int) -> np.dtype[Any]:
 @cache
 def _needed_bytes(with_handle: bool) -> tuple[Mask, NDArray[np.intp]]:
     """Which bytes of the widest layout are sent, and how many, by 9 × encoding mask + width of the value."""
-    needed = np.array(
-        [
-            [1] * (5 if with_handle else 1)
-            + [width > 0]
-            + [byte < width for byte in range(8)]
-            + [mask & _HAS_STATUS] * 4
-            + [mask & _HAS_SOURCE] * 8
-            + [mask & _HAS_SERVER] * 8
-            for mask in range(16)
-            for width in range(9)
-        ],
-        np.bool_,
-    )
+    masks, widths = np.divmod(np.arange(16 * 9)[:, None], 9)
+    always = np.ones((len(masks), 5 if with_handle else 1), np.bool_)
+    bit_of_byte = np.repeat([_HAS_STATUS, _HAS_SOURCE, _HAS_SERVER], [4, 8, 8])
+    needed = np.concatenate([always, widths > 0, np.arange(8) < widths, masks & bit_of_byte > 0], axis=1)
     return needed, needed.sum(axis=1)
