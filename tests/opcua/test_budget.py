@@ -137,6 +137,16 @@ async def test_messages_that_are_never_acknowledged_are_forgotten_oldest_first(s
         await session.ask(None, "Republish", ua.RepublishParameters(number, 3))
 
 
+async def test_refusals_that_no_line_has_counted_are_audited_when_the_session_ends(served, budget, connect, caplog):
+    greedy = await connect()
+    number = await greedy.subscribe()
+    answers = [await watch(greedy, number, targets(["d.row"] * 100)) for _ in range(3)]
+    first, *later = (each.count("BadTooManyMonitoredItems") for each in answers)
+    assert all(later) and [each["count"] for each in audited(caplog, "monitor")] == [first]
+    await greedy.client.close_session()
+    assert [each["count"] for each in audited(caplog, "monitor")] == [first, sum(later)]
+
+
 async def test_greedy_items_are_refused_and_leave_room_for_a_modest_client(served, budget, connect, caplog):
     counts = []
     for _ in range(8):

@@ -89,7 +89,8 @@ class Session:
         self.closed = False
         self.write_turn, self.call_turn = asyncio.Lock(), asyncio.Lock()
         self._max_response = params.MaxResponseMessageSize or 2**32
-        self._denials: dict[str, tuple[float, int]] = {}  # by action: when it was last logged, and how many since
+        # By action and status: when it was last logged, and how many since.
+        self._denials: dict[tuple[str, int], tuple[float, int]] = {}
 
     @property
     def activated(self) -> bool:
@@ -120,12 +121,19 @@ class Session:
         """A client that keeps asking is logged once a minute, with the count of all that it was refused since."""
         if not nodes:
             return
-        now, (logged, count) = time.monotonic(), self._denials.get(action, (-math.inf, 0))
+        now, (logged, count) = time.monotonic(), self._denials.get((action, code), (-math.inf, 0))
         if now < logged + _DENIALS_EVERY:
-            self._denials[action] = logged, count + len(nodes)
+            self._denials[action, code] = logged, count + len(nodes)
         else:
-            self._denials[action] = now, 0
+            self._denials[action, code] = now, 0
             self.audit(action, code, count=count + len(nodes), tags=[name_of(node)[:300] for node in nodes[:20]])
+
+    def audit_last_denials(self) -> None:
+        """For when it ends: those that no line has counted yet."""
+        denials, self._denials = self._denials, {}
+        for (action, code), (_, count) in denials.items():
+            if count:
+                self.audit(action, code, count=count)
 
 
 class Request:
