@@ -78,7 +78,8 @@ async def test_refused_reads_are_audited_without_a_flood(served, caplog):
         for _ in range(3):
             response = await bob.ask(None, "HistoryRead", ua.HistoryReadParameters(details, 0, False, nodes))
             assert [result.StatusCode.is_good() for result in response.Results] == [True, False]
-    (record,) = audited(caplog, "history")
+    record, at_the_end = audited(caplog, "history")
+    assert (record["count"], at_the_end["count"]) == (1, 2)
     assert (record["user"], record["outcome"], record["tags"]) == ("bob", "BadUserAccessDenied", ["d.t1"])
 
 
