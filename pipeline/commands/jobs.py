@@ -9,9 +9,11 @@ from typing import Any
 from pydantic import Field
 from pydantic.alias_generators import to_snake
 
+from pipeline.auth.audit import audit
 from pipeline.commands.base import Answer, Arguments, Command, Request
 from pipeline.commands.refusal import Refusal, malformed
-from pipeline.jobs.api import JobError, JobService, Method, Receipt, Response, State, parse_order
+from pipeline.jobs.api import JobError, JobService, Method, Order, Receipt, Response, State, parse_order
+from pipeline.model.access import Identity
 
 _SMALL_ORDER = 200  # values, which are read in less time than a turn of the event loop
 
@@ -51,10 +53,18 @@ def job_commands(service: JobService) -> dict[str, Command]:
 async def _put(service: JobService, method: Method, request: Request, given: _Order) -> Answer:
     with _refusing():
         async with service.in_order(request.caller, method):
-            order = parse_order(given.order) if _is_small(given.order) else await to_thread(parse_order, given.order)
+            order = await _parse(request.identity, method, given.order)
             station = _station_of(request, given.station)
             job = await service.call(request.identity, method, order, station, once=_receipt(request))
     return {"job": Response(job, {}).as_json()}
+
+
+async def _parse(identity: Identity, method: Method, order: dict[str, Any]) -> Order:
+    try:
+        return parse_order(order) if _is_small(order) else await to_thread(parse_order, order)
+    except JobError as error:
+        audit(f"job {method}", identity.name, identity.via, error.refusal.value, why=str(error))
+        raise
 
 
 async def _move(service: JobService, method: Method, request: Request, given: _Move) -> Answer:

@@ -20,7 +20,6 @@ from pipeline.formats.plain import iso_time, json_texts
 from pipeline.model import status
 from pipeline.model.access import Identity, Role
 from pipeline.model.batch import Batch
-from pipeline.model.table import TagTable
 from pipeline.model.types import Slots
 from pipeline.mqtt.topics import subject_by_name
 from pipeline.publisher.budget import Share
@@ -60,18 +59,26 @@ def tag_commands(hub: Hub) -> dict[str, Command]:
     }
 
 
-def visible_slots(table: TagTable, identity: Identity, names: list[str]) -> Slots:
+def audit_denied(hub: Hub, identity: Identity, action: str, names: Sequence[str]) -> None:
+    hub.denials.note(action, identity.name, identity.via, "BadUserAccessDenied", len(names), names)
+
+
+def visible_slots(hub: Hub, identity: Identity, action: str, names: list[str]) -> Slots:
     """-1 for a name that is no tag's, or whose tag is beyond the user's rights."""
     need(identity, Role.READ)
-    slots = np.fromiter(map(table.slot_of.get, names, repeat(-1)), np.intp, len(names))
+    slots = np.fromiter(map(hub.table.slot_of.get, names, repeat(-1)), np.intp, len(names))
     if identity.patterns:
-        slots[[slot >= 0 and not identity.may(Role.READ, table.names[slot]) for slot in slots.tolist()]] = -1
+        own_names = hub.table.names
+        hidden = [slot >= 0 and not identity.may(Role.READ, own_names[slot]) for slot in slots.tolist()]
+        if any(hidden):
+            audit_denied(hub, identity, action, own_names[slots[hidden]].tolist())
+            slots[hidden] = -1
     return slots
 
 
 def read_tags(hub: Hub, identity: Identity, names: list[str]) -> Batch:
     """A row for each name. A tag that is beyond the user's rights is unknown."""
-    table, slots = hub.table, visible_slots(hub.table, identity, names)
+    table, slots = hub.table, visible_slots(hub, identity, "read", names)
     if np.count_nonzero(known := slots >= 0) == len(known):
         return table.read(slots)
     found, batch = (

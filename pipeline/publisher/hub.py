@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from pipeline.auth.audit import Denials
 from pipeline.auth.logins import Accounts
 from pipeline.config.plan import Plan
 from pipeline.model import status
@@ -95,6 +96,7 @@ class Hub:
         self.table = TagTable()
         self.pauses = pauses or PauseDetector()
         self.accounts = Accounts(plan.settings.state_dir)
+        self.denials = Denials()  # of the surfaces that have no sessions to count them in
         self.budget = Budget()
         self.writes = WriteRouter(self.table, self.pauses)
         self.causes = Causes(self.table, plan)  # why tags are Bad

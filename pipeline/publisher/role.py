@@ -119,6 +119,8 @@ class Publisher:
                     await surface.stop()
             except Exception:
                 log.exception("%s did not stop cleanly", type(surface).__name__)
+        if self._hub:
+            self._hub.denials.flush()
 
 
 async def run(context: Context) -> None:

@@ -15,6 +15,7 @@ import numpy as np
 from pydantic_core import to_json
 
 from pipeline.commands.refusal import Refusal
+from pipeline.commands.tags import audit_denied
 from pipeline.commands.values import TURN_BYTES, built_sizes
 from pipeline.formats.pieces import cut
 from pipeline.formats.plain import iso_time, json_texts
@@ -95,6 +96,8 @@ class Watcher:
         if self._plan is not hub.plan:  # an alias may have moved to another tag
             self._plan, own_name = hub.plan, hub.table.own_name
             self._allowed = [name if self._identity.may(Role.READ, own_name(name)) else "" for name in self._shown]
+            if hidden := list(compress(self._shown, map(ne, self._shown, self._allowed))):
+                audit_denied(hub, self._identity, "subscribe", hidden)
         readings = [frame.readings.get(name, _UNKNOWN) for name in self._allowed]
         changed = compress(zip(self._openings, readings, strict=True), map(ne, readings, self._sent))
         parts = [b'{"time":"', frame.time, b'","values":[', b",".join(map(b"".join, changed)), b"]"]

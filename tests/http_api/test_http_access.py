@@ -60,6 +60,9 @@ def test_a_limited_user_sees_only_their_own(gateway):
         overview = next(event["overview"] for event in events if "overview" in event)
     for seen in (overview, *(cat.get(f"/api/{path}") for path in ("tags", "tree", "devices", "overview"))):
         assert "belt" in str(seen) and "oven" not in str(seen) and "dead" not in str(seen)
+    for action in ("read", "subscribe"):
+        line = f"{action} user=cat via=http outcome=BadUserAccessDenied"
+        assert wait_until(lambda line=line: gateway.log().count(line)) == 1
 
 
 def test_a_login_ends_with_a_logout_or_a_change_of_the_account(gateway):

@@ -160,6 +160,41 @@ def test_rights_are_those_of_the_account_as_it_is_now(plant):
             cat.request("read", "belt.temp")
 
 
+def test_asking_for_hidden_tags_is_audited_without_a_flood(tmp_path):
+    port = free_port()
+    with ModbusSimulator() as device:
+        config = {"devices": {"oven": oven(device), "belt": oven(device, unit_id=2)}, "rpc": {"port": port}}
+        with Gateway(tmp_path, config) as gateway:
+            assert gateway.command("user", "add", "CONFIG", "cat", *USERS["cat"], input="password1\n").returncode == 0
+            with connect(port, "cat") as cat:
+                for _ in range(3):
+                    cat.request("read", ["belt.temp", "oven.temp", "oven.speed"])
+                with pytest.raises(Refused, match="unknown_tag"):
+                    cat.request("subscribe", "oven.total")
+            assert gateway.stop() == 0
+    assert [line.partition("audit: ")[2] for line in gateway.log().splitlines() if "AccessDenied" in line] == [
+        'read user=cat via=rpc outcome=BadUserAccessDenied count=2 tags=["oven.temp","oven.speed"]',
+        'subscribe user=cat via=rpc outcome=BadUserAccessDenied count=1 tags=["oven.total"]',
+        "read user=cat via=rpc outcome=BadUserAccessDenied count=4",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("user", "call", "line"),
+    [
+        ("ann", ("job.update", {"id": "X", "colour": 1}), "job Update user=ann via=rpc outcome=not_accepted"),
+        ("ann", ("job.pause", 5), "command user=ann via=rpc outcome=malformed method=job.pause"),
+        ("bob", ("write", [5]), "command user=bob via=rpc outcome=malformed method=write"),
+        (None, ("job.abort", "X"), "command user=anonymous via=rpc outcome=denied method=job.abort"),
+    ],
+)
+def test_a_change_that_is_refused_at_the_door_is_audited(plant, user, call, line):
+    gateway, _, port = plant
+    with connect(port, user) as session, pytest.raises(Refused):
+        session.request(*call)
+    assert wait_until(lambda: gateway.log().count(line)) == 1
+
+
 def test_wrong_calls_are_answered_and_the_connection_goes_on(ann):
     deep = []
     for _ in range(70):

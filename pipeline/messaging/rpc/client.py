@@ -148,12 +148,20 @@ class Client:
             return
         except Refusal as refusal:
             counters["refused"] += 1
+            self._audit_refusal(call.method, refusal)
             answer = failure(call.id or 0, refusal)
         except Exception:
             log.exception("rpc: %.100s failed", call.method)
             answer = failure(call.id or 0, Refusal("internal", "the gateway failed; its log says why"))
         if call.id is not None:
             await self.connection.send(answer)
+
+    def _audit_refusal(self, method: str, refusal: Refusal) -> None:
+        """The write router and the services audit only what reaches them."""
+        command = self._server.deduplicator.commands.get("tags.write" if method == "write" else method)
+        if command and command.changes and (refusal.code == "malformed" or not self.has_rights):
+            user = self.login.name if self.login else ANONYMOUS
+            audit("command", user, "rpc", refusal.code, method=method, why=str(refusal)[:500])
 
     async def _run(self, call: Call, origin: Origin) -> object:
         if call.fault:
@@ -247,7 +255,7 @@ class Client:
         if len(self.subscriptions) >= MAX_SUBSCRIPTIONS or len(globs) > MAX_PATTERNS:
             raise Refusal("too_many", f"at most {MAX_SUBSCRIPTIONS} subscriptions of {MAX_PATTERNS} patterns each")
         names = [name for name in given.tags if name not in globs]
-        slots = visible_slots(table, identity, names)
+        slots = visible_slots(self._hub, identity, "subscribe", names)
         if len(unknown := (slots < 0).nonzero()[0]):
             raise Refusal("unknown_tag", f"there is no tag {names[unknown[0]][:200]!r}")
         size = _SUBSCRIPTION_BYTES + 2 * len(table) + (8 * len(table) if globs else 200 * len(names))

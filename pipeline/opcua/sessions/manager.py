@@ -167,7 +167,7 @@ class SessionManager:
 
     def close_session(self, session: Session, delete_subscriptions: bool = True) -> None:
         session.closed = True
-        session.audit_last_denials()
+        session.denials.flush(address=session.address)
         if session.channel:
             session.channel.abandon(lambda request: request.token == session.token, ua.StatusCodes.BadSessionClosed)
         del self.sessions[session.token]

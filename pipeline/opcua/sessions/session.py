@@ -13,7 +13,7 @@ from typing import Any, Protocol, TypeAlias, TypeVar
 from asyncua import ua
 from asyncua.ua.ua_binary import Primitives, struct_from_binary, struct_to_binary
 
-from pipeline.auth.audit import audit
+from pipeline.auth.audit import Denials, audit
 from pipeline.auth.chains import Chain
 from pipeline.model.access import Identity, Role
 from pipeline.opcua.asyncua_adapter.connection import SecureConversation
@@ -29,7 +29,6 @@ T = TypeVar("T")
 VIA = "opcua"
 NOBODY = Identity("", Role.NONE, VIA)
 
-_DENIALS_EVERY = 60.0  # seconds
 _MAX_FIELDS = 200_000  # that asyncua's slow decoder may read in one go
 _MAX_FIELDS_BEFORE_LOGIN = 2_000
 _RESPONSE_HEADER = struct.Struct("<BBHqIIx4s3x")  # with the type id before it
@@ -87,10 +86,9 @@ class Session:
         self.created = self.last_request = time.monotonic()
         self.clock = SenderClock(introduced=True)
         self.closed = False
+        self.denials = Denials()
         self.write_turn, self.call_turn = asyncio.Lock(), asyncio.Lock()
         self._max_response = params.MaxResponseMessageSize or 2**32
-        # By action and status: when it was last logged, and how many since.
-        self._denials: dict[tuple[str, int], tuple[float, int]] = {}
 
     @property
     def activated(self) -> bool:
@@ -118,22 +116,9 @@ class Session:
         audit(action, self.identity.name, VIA, ua.StatusCode(code).name, address=self.address, **details)
 
     def audit_denied(self, action: str, nodes: Sequence[Node], code: int = ua.StatusCodes.BadUserAccessDenied) -> None:
-        """A client that keeps asking is logged once a minute, with the count of all that it was refused since."""
-        if not nodes:
-            return
-        now, (logged, count) = time.monotonic(), self._denials.get((action, code), (-math.inf, 0))
-        if now < logged + _DENIALS_EVERY:
-            self._denials[action, code] = logged, count + len(nodes)
-        else:
-            self._denials[action, code] = now, 0
-            self.audit(action, code, count=count + len(nodes), tags=[name_of(node)[:300] for node in nodes[:20]])
-
-    def audit_last_denials(self) -> None:
-        """For when it ends: those that no line has counted yet."""
-        denials, self._denials = self._denials, {}
-        for (action, code), (_, count) in denials.items():
-            if count:
-                self.audit(action, code, count=count)
+        if nodes:
+            outcome, names = ua.StatusCode(code).name, map(name_of, nodes)
+            self.denials.note(action, self.identity.name, VIA, outcome, len(nodes), names, address=self.address)
 
 
 class Request:

@@ -7,7 +7,7 @@ from pydantic import Field
 
 from pipeline.commands.base import Answer, Arguments, need
 from pipeline.commands.refusal import Refusal
-from pipeline.commands.tags import build_in_turns, read_tags, tag_commands
+from pipeline.commands.tags import audit_denied, build_in_turns, read_tags, tag_commands
 from pipeline.formats.plain import iso_time, plain_value
 from pipeline.model import status
 from pipeline.model.access import Identity, Role
@@ -75,6 +75,7 @@ def tag_routes(hub: Hub, catalog: Catalog) -> list[Route]:
 def readable_slot(hub: Hub, identity: Identity, name: str) -> int:
     """A limited user gets one answer for every name beyond their patterns, so learns nothing of what exists there."""
     if not identity.may(Role.READ, hub.table.own_name(name)):
+        audit_denied(hub, identity, "read", [name])
         raise Refusal("denied", f"{identity.name} may not read {name[:200]!r}")
     if name not in hub.table.slot_of:
         raise Refusal("not_found", f"there is no tag {name[:200]!r}")
