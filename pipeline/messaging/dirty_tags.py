@@ -38,6 +38,7 @@ class DirtyTagQueue:
         self._table, self._wants = table, wants
         self.wanted = self._dirty = np.zeros(0, np.bool_)
         self._unjudged: deque[Slots | range] = deque()
+        self._untried_aliases: list[str] = []
         self._queue: deque[Slots] = deque()
         self._due = asyncio.Event()
         self.follow(range(len(table)))
@@ -54,6 +55,10 @@ class DirtyTagQueue:
         self._unjudged.append(fresh)
         self._due.set()
         return not self._dirty[reused].any()
+
+    def try_aliases(self, aliases: Iterable[str]) -> None:
+        """A tag is also wanted if one of these is. Call it again with those of each reload."""
+        self._untried_aliases = list(aliases)
 
     def names(self, slots: Slots) -> list[str]:
         names: list[str] = self._names[slots].tolist()
@@ -76,17 +81,24 @@ class DirtyTagQueue:
 
     async def judge(self) -> None:
         """Find which of the new tags are wanted, and offer their values."""
-        while self._unjudged:
-            await stand_in_line()
-            if not self._unjudged:  # another task has judged them meanwhile
-                return
-            if len(waiting := self._unjudged.popleft()) > PIECE:
-                self._unjudged.appendleft(waiting[PIECE:])
-            slots = np.array(waiting[:PIECE], np.intp)
-            slots = slots[self._table.names[slots].astype(np.bool_)]
-            slots = slots[np.fromiter(map(bool, map(self._wants, self._table.names[slots].tolist())), np.bool_)]
+        while self._unjudged or self._untried_aliases:
+            await stand_in_line()  # another task may judge them meanwhile
+            slots = self._judge_tags() if self._unjudged else self._judge_aliases()
             self.wanted[slots] = True
             self.offer(slots)
+
+    def _judge_tags(self) -> Slots:
+        if len(waiting := self._unjudged.popleft()) > PIECE:
+            self._unjudged.appendleft(waiting[PIECE:])
+        slots = np.array(waiting[:PIECE], np.intp)
+        slots = slots[self._table.names[slots].astype(np.bool_)]
+        return slots[np.fromiter(map(bool, map(self._wants, self._table.names[slots].tolist())), np.bool_)]
+
+    def _judge_aliases(self) -> Slots:
+        passed = filter(self._wants, self._untried_aliases[-PIECE:])
+        del self._untried_aliases[-PIECE:]
+        slots = np.fromiter(map(self._table.slot_of.__getitem__, passed), np.intp)
+        return distinct(slots[~self.wanted[slots]])
 
     async def take(self) -> Batch:
         """The current values of the tags that have waited longest."""

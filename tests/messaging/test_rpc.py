@@ -113,6 +113,21 @@ def test_a_subscription_gives_current_values_and_then_changes(plant, ann):
     assert ann.next_message().name == "ended"
 
 
+def test_a_pattern_matches_aliases_within_the_users_rights_and_after_a_reload(tmp_path):
+    port = free_port()
+    with ModbusSimulator() as device:
+        aliases = {"hall/a": "belt.temp", "hall/b": "belt.temp", "hall/hidden": "oven.temp"}
+        devices = {"oven": oven(device), "belt": oven(device, unit_id=2)}
+        with Gateway(tmp_path, config := {"devices": devices, "aliases": aliases, "rpc": {"port": port}}) as gateway:
+            assert gateway.command("user", "add", "CONFIG", "cat", *USERS["cat"], input="password1\n").returncode == 0
+            with connect(port, "cat") as cat:
+                cat.request("subscribe", "hall/*")
+                assert cat.next_message().args[1] == ["belt.temp"]
+                gateway.configure(config | {"aliases": aliases | {"hall/c": "belt.speed"}})
+                assert gateway.command("reload").returncode == 0
+                assert cat.next_message().args[1] == ["belt.speed"]
+
+
 def test_every_job_method(ann):
     def state(method, *arguments):
         return ann.request(f"job.{method}", *arguments)["state"]

@@ -104,6 +104,7 @@ class Subscription(NamedTuple):
     changes: DirtyTagQueue
     sender: asyncio.Task[None]
     size: int  # of the client's share
+    has_patterns: bool
 
 
 class Client:
@@ -262,14 +263,19 @@ class Client:
         if not self.connection.share.take(size):
             raise Refusal("too_many", "this client has no memory left for one more subscription; end another")
         passes = tag_filter(globs, table.names[slots].tolist())
-        wants = (lambda name: passes(name) and identity.may(Role.READ, name)) if identity.patterns else passes
-        changes = DirtyTagQueue(table, wants)
-        if not globs:
+
+        def passes_rights_too(name: str) -> object:
+            return passes(name) and identity.may(Role.READ, table.own_name(name))
+
+        changes = DirtyTagQueue(table, passes_rights_too if identity.patterns else passes)
+        if globs:
+            changes.try_aliases(self._hub.plan.aliases)
+        else:
             changes.only(slots)
         number = next(self._numbers)
         self._hub.sinks.append(changes.notice)
         sender = self.connection.tasks.spawn(self._notify(number, changes, identity))
-        self.subscriptions[number] = Subscription(changes, sender, size)
+        self.subscriptions[number] = Subscription(changes, sender, size, bool(globs))
         return number
 
     async def _notify(self, number: int, changes: DirtyTagQueue, identity: Identity) -> None:
@@ -300,7 +306,7 @@ class Client:
             self.end_subscription(number)
 
     def end_subscription(self, number: int) -> None:
-        changes, sender, size = self.subscriptions.pop(number)
+        changes, sender, size, _ = self.subscriptions.pop(number)
         self.connection.share.release(size)
         self._hub.sinks.remove(changes.notice)
         self._server.counters["coalesced"] += changes.coalesced

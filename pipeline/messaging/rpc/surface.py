@@ -57,6 +57,8 @@ class Rpc(Surface):
             for number, subscription in list(client.subscriptions.items()):
                 if not subscription.changes.follow(diff.fresh):  # its client has not read since two reloads
                     client.end_subscription(number)
+                elif subscription.has_patterns:
+                    subscription.changes.try_aliases(diff.plan.aliases)
 
     async def stop(self) -> None:
         self._listener.close()
