@@ -3,13 +3,18 @@
 import logging
 import math
 import time
+from collections import defaultdict
 from collections.abc import Iterable
+from dataclasses import dataclass, field
 from itertools import islice
 
 log = logging.getLogger("ringway.audit")
 log.setLevel(logging.INFO)  # whatever the level of the other logs
 
 _DENIALS_EVERY = 60.0  # seconds
+_NAMED = 20  # tags in a line of denials
+
+_Key = tuple[str, str, str, str]  # action, user, via and outcome
 
 
 def audit(action: str, user: str, via: str, outcome: str, **details: object) -> None:
@@ -17,28 +22,36 @@ def audit(action: str, user: str, via: str, outcome: str, **details: object) -> 
     log.info("%s", action, extra={"fields": {"user": user, "via": via, "outcome": outcome, **details}})
 
 
+@dataclass
+class _Untold:
+    """The refusals since the last line."""
+
+    since: float = -math.inf
+    count: int = 0
+    tags: dict[str, None] = field(default_factory=dict)
+
+
 class Denials:
     """One who keeps asking is logged once a minute, with the count of all that was refused since."""
 
     def __init__(self) -> None:
-        # By the arguments of `audit`: when it was last logged, and how many since.
-        self._counts: dict[tuple[str, str, str, str], tuple[float, int]] = {}
+        self._untold: dict[_Key, _Untold] = defaultdict(_Untold)
 
     def note(
         self, action: str, user: str, via: str, outcome: str, count: int, tags: Iterable[str], **details: object
     ) -> None:
-        key, now = (action, user, via, outcome), time.monotonic()
-        logged, untold = self._counts.get(key, (-math.inf, 0))
-        if now < logged + _DENIALS_EVERY:
-            self._counts[key] = logged, untold + count
-        else:
-            self._counts[key] = now, 0
-            shown = [tag[:300] for tag in islice(tags, 20)]
-            audit(action, user, via, outcome, **details, count=untold + count, tags=shown)
+        untold = self._untold[key := (action, user, via, outcome)]
+        untold.count += count
+        untold.tags |= {tag[:300]: None for tag in islice(tags, _NAMED - len(untold.tags))}
+        if time.monotonic() >= untold.since + _DENIALS_EVERY:
+            self._tell(key, details)
 
     def flush(self, **details: object) -> None:
         """Log those that no line has counted yet."""
-        counts, self._counts = self._counts, {}
-        for (action, user, via, outcome), (_, untold) in counts.items():
-            if untold:
-                audit(action, user, via, outcome, **details, count=untold)
+        for key in [key for key, untold in self._untold.items() if untold.count]:
+            self._tell(key, details)
+
+    def _tell(self, key: _Key, details: dict[str, object]) -> None:
+        untold, self._untold[key] = self._untold[key], _Untold(time.monotonic())
+        action, user, via, outcome = key
+        audit(action, user, via, outcome, **details, count=untold.count, tags=list(untold.tags))

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
+from pipeline.auth.audit import audit
 from pipeline.commands.refusal import Refusal, malformed
 from pipeline.model.access import Identity, Role
 from pipeline.model.wording import in_plain_words
@@ -54,6 +55,10 @@ def parse_arguments(model: type[BaseModel], data: object) -> Any:
         where = ".".join(str(key)[:60] for key in first["loc"]) or "the body"
         why = in_plain_words(first)
         raise malformed(f"{where}: {why} (it takes: {', '.join(model.model_fields) or 'nothing'})") from None
+
+
+def audit_refused_change(user: str, via: str, refusal: Refusal, **which: str) -> None:
+    audit("command", user, via, refusal.code, **which, why=str(refusal)[:500])
 
 
 def find_jobs(hub: Hub) -> "Jobs | None":

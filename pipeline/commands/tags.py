@@ -1,9 +1,9 @@
 """The commands that read and write tags."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from itertools import repeat
+from itertools import compress, repeat
 from operator import itemgetter
 from typing import Annotated, Any
 
@@ -31,6 +31,8 @@ _FEW = 64  # numbers, whose reply is too small to count
 
 
 def _pairs(value: object) -> object:
+    if not isinstance(value, dict | list):
+        raise ValueError("must be a map from tags to values")
     return [{"tag": tag, "value": item} for tag, item in value.items()] if isinstance(value, dict) else value
 
 
@@ -59,8 +61,10 @@ def tag_commands(hub: Hub) -> dict[str, Command]:
     }
 
 
-def audit_denied(hub: Hub, identity: Identity, action: str, names: Sequence[str]) -> None:
-    hub.denials.note(action, identity.name, identity.via, "BadUserAccessDenied", len(names), names)
+def audit_denied(hub: Hub, identity: Identity, action: str, names: Iterable[str]) -> None:
+    """A name that is no tag's is a typo, and is left out."""
+    if tags := [hub.table.own_name(name) for name in names if name in hub.table.slot_of]:
+        hub.denials.note(action, identity.name, identity.via, "BadUserAccessDenied", len(tags), tags)
 
 
 def visible_slots(hub: Hub, identity: Identity, action: str, names: list[str]) -> Slots:
@@ -71,7 +75,7 @@ def visible_slots(hub: Hub, identity: Identity, action: str, names: list[str]) -
         own_names = hub.table.names
         hidden = [slot >= 0 and not identity.may(Role.READ, own_names[slot]) for slot in slots.tolist()]
         if any(hidden):
-            audit_denied(hub, identity, action, own_names[slots[hidden]].tolist())
+            audit_denied(hub, identity, action, compress(names, hidden))
             slots[hidden] = -1
     return slots
 

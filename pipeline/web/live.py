@@ -96,8 +96,7 @@ class Watcher:
         if self._plan is not hub.plan:  # an alias may have moved to another tag
             self._plan, own_name = hub.plan, hub.table.own_name
             self._allowed = [name if self._identity.may(Role.READ, own_name(name)) else "" for name in self._shown]
-            if hidden := list(compress(self._shown, map(ne, self._shown, self._allowed))):
-                audit_denied(hub, self._identity, "subscribe", hidden)
+            audit_denied(hub, self._identity, "subscribe", compress(self._shown, map(ne, self._shown, self._allowed)))
         readings = [frame.readings.get(name, _UNKNOWN) for name in self._allowed]
         changed = compress(zip(self._openings, readings, strict=True), map(ne, readings, self._sent))
         parts = [b'{"time":"', frame.time, b'","values":[', b",".join(map(b"".join, changed)), b"]"]

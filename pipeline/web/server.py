@@ -14,7 +14,7 @@ from aiohttp.http import HttpProcessingError
 from cryptography import x509
 from pydantic_core import from_json, to_json
 
-from pipeline.commands.base import holding, parse_arguments
+from pipeline.commands.base import audit_refused_change, holding, parse_arguments
 from pipeline.commands.refusal import Refusal, malformed
 from pipeline.model.access import Identity, Role
 from pipeline.model.errors import UserError
@@ -174,19 +174,27 @@ class WebServer:
             connection = self._connections[request.protocol]
             session = _NOBODY if route.public else await self._logins.identify(request, connection.address)
             connection.in_use = not route.public
-            if route.changes:
-                self._logins.need_this_run(request)
-            query = _parse_query(route.query, request)
-            data = await _read_body(request, _MAX_PUBLIC_BODY if route.public else MAX_BODY)
-            with holding(connection.share, _BODY_GROWTH * len(data)):
-                body = await aside_if(len(data) > _LARGE_BODY, partial(_parse_body, route, data))
-                call = Call(request, connection, session, query, body)
-                outcome = await (self._change(route, call, data) if route.changes else _run(route, call))
+            try:
+                outcome = await self._check_and_run(route, request, connection, session)
+            except Refusal as refusal:
+                if route.changes:  # it never reached the write router or a service, which audit the others
+                    audit_refused_change(session.identity.name, VIA, refusal, path=request.path[:300])
+                raise
             if isinstance(outcome, web.StreamResponse):
                 return outcome
             return web.Response(status=outcome[0], body=outcome[1], content_type=JSON)
 
         return handle
+
+    async def _check_and_run(self, route: Route, request: web.Request, connection: Connection, session: Session) -> Any:
+        if route.changes:
+            self._logins.need_this_run(request)
+        query = _parse_query(route.query, request)
+        data = await _read_body(request, _MAX_PUBLIC_BODY if route.public else MAX_BODY)
+        with holding(connection.share, _BODY_GROWTH * len(data)):
+            body = await aside_if(len(data) > _LARGE_BODY, partial(_parse_body, route, data))
+            call = Call(request, connection, session, query, body)
+            return await (self._change(route, call, data) if route.changes else _run(route, call))
 
     async def _change(self, route: Route, call: Call, data: bytes) -> tuple[int, bytes]:
         """It outlives a client that hangs up, so that what became of it is audited, and kept for a repeat."""

@@ -65,6 +65,16 @@ def test_a_limited_user_sees_only_their_own(gateway):
         assert wait_until(lambda line=line: gateway.log().count(line)) == 1
 
 
+def test_a_malformed_change_is_audited_and_a_typo_is_no_denial(gateway):
+    add_user(gateway.state_dir, "eve", Role.WRITE, ("belt.*",))
+    eve = gateway.client("eve")
+    assert [eve.ask("GET", f"/api/tags/{name}").status for name in ("nope", "hall/oven/temp")] == [403, 403]
+    assert eve.ask("POST", "/api/read", b"{").status == eve.ask("POST", "/api/write", b"{").status == 400
+    wait_until(lambda: 'command user=eve via=http outcome=malformed path="/api/write"' in gateway.log())
+    assert gateway.log().count("command user=eve") == 1
+    assert 'read user=eve via=http outcome=BadUserAccessDenied count=1 tags=["oven.temp"]' in gateway.log()
+
+
 def test_a_login_ends_with_a_logout_or_a_change_of_the_account(gateway):
     add_user(gateway.state_dir, "dan", Role.WRITE)
     for logs_out in (True, False):

@@ -182,15 +182,15 @@ def test_asking_for_hidden_tags_is_audited_without_a_flood(tmp_path):
         with Gateway(tmp_path, config) as gateway:
             assert gateway.command("user", "add", "CONFIG", "cat", *USERS["cat"], input="password1\n").returncode == 0
             with connect(port, "cat") as cat:
-                for _ in range(3):
-                    cat.request("read", ["belt.temp", "oven.temp", "oven.speed"])
+                for other in ("oven.speed", "oven.total", "oven.typo"):
+                    cat.request("read", ["belt.temp", "oven.temp", other])
                 with pytest.raises(Refused, match="unknown_tag"):
                     cat.request("subscribe", "oven.total")
             assert gateway.stop() == 0
     assert [line.partition("audit: ")[2] for line in gateway.log().splitlines() if "AccessDenied" in line] == [
         'read user=cat via=rpc outcome=BadUserAccessDenied count=2 tags=["oven.temp","oven.speed"]',
         'subscribe user=cat via=rpc outcome=BadUserAccessDenied count=1 tags=["oven.total"]',
-        "read user=cat via=rpc outcome=BadUserAccessDenied count=4",
+        'read user=cat via=rpc outcome=BadUserAccessDenied count=3 tags=["oven.temp","oven.total"]',
     ]
 
 

@@ -9,8 +9,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from pipeline.auth.audit import audit
-from pipeline.commands.base import Request
+from pipeline.commands.base import Request, audit_refused_change
 from pipeline.commands.refusal import Refusal, malformed
 from pipeline.messaging.deduplicator import REMEMBER, Deduplicator
 from pipeline.messaging.event_origins import EventOrigins
@@ -121,7 +120,7 @@ class CommandHandler(Binding):
         return await self._deduplicator.run(event, request, self._accept, patience, message.meant_for)
 
     def refused(self, message: Message, refusal: Refusal) -> None:
-        audit("command", self._identity.name, "mqtt", refusal.code, topic=message.topic[:200], why=str(refusal)[:500])
+        audit_refused_change(self._identity.name, "mqtt", refusal, topic=message.topic[:200])
 
     def _follow_group(self, status: object) -> None:
         match status:

@@ -14,8 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from pydantic import ConfigDict
 
 from pipeline.auth.accounts import ANONYMOUS
-from pipeline.auth.audit import audit
-from pipeline.commands.base import TYPE_PREFIX, Arguments, Command, Request, need, parse_arguments
+from pipeline.commands.base import TYPE_PREFIX, Arguments, Command, Request, audit_refused_change, need, parse_arguments
 from pipeline.commands.refusal import Refusal, malformed
 from pipeline.commands.tags import Tags, Writes, build_in_turns, read_tags, visible_slots
 from pipeline.commands.values import TURN_BYTES, built_sizes, native_values
@@ -161,8 +160,7 @@ class Client:
         """The write router and the services audit only what reaches them."""
         command = self._server.deduplicator.commands.get("tags.write" if method == "write" else method)
         if command and command.changes and (refusal.code == "malformed" or not self.has_rights):
-            user = self.login.name if self.login else ANONYMOUS
-            audit("command", user, "rpc", refusal.code, method=method, why=str(refusal)[:500])
+            audit_refused_change(self.login.name if self.login else ANONYMOUS, "rpc", refusal, method=method)
 
     async def _run(self, call: Call, origin: Origin) -> object:
         if call.fault:
@@ -224,7 +222,7 @@ class Client:
             try:
                 return await self._server.deduplicator.run(event, request, _KINDS, _STORE_PATIENCE)
             except Refusal as refusal:
-                audit("command", identity.name, "rpc", refusal.code, type=event.type, why=str(refusal)[:500])
+                audit_refused_change(identity.name, "rpc", refusal, type=event.type)
                 raise
         need(identity, Role.WRITE)
         if not identity.may(Role.WRITE, "rpc.event"):
