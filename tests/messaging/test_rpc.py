@@ -128,6 +128,21 @@ def test_a_pattern_matches_aliases_within_the_users_rights_and_after_a_reload(tm
                 assert cat.next_message().args[1] == ["belt.speed"]
 
 
+def test_a_subscription_ends_if_an_alias_that_it_used_leaves_its_tag(tmp_path):
+    port = free_port()
+    with ModbusSimulator() as device:
+        aliases = {"moves/a": "oven.temp", "goes/a": "oven.speed", "stays/a": "oven.temp", "dies/a": "belt.temp"}
+        devices = {"oven": oven(device), "belt": oven(device, unit_id=2)}
+        config = {"devices": devices, "aliases": aliases, "rpc": {"port": port, "anonymous": "read"}}
+        asked = ["moves/a", "moves/*", "goes/a", "goes/*", "stays/a", "stays/*", "dies/a", "dies/*", "oven.temp", "*"]
+        with Gateway(tmp_path, config) as gateway, connect(port) as session:
+            numbers = {name: session.request("subscribe", name) for name in asked}
+            aliases = {"moves/a": "oven.total", "stays/a": "oven.temp"}
+            gateway.configure(config | {"devices": {"oven": devices["oven"]}, "aliases": aliases})
+            assert gateway.command("reload", "CONFIG", "--force").returncode == 0
+            assert [name for name in asked if not session.request("unsubscribe", numbers[name])] == asked[:4]
+
+
 def test_every_job_method(ann):
     def state(method, *arguments):
         return ann.request(f"job.{method}", *arguments)["state"]

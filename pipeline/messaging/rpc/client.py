@@ -21,11 +21,12 @@ from pipeline.commands.values import TURN_BYTES, built_sizes, native_values
 from pipeline.config.sections.messaging import RpcSettings
 from pipeline.formats.pieces import cut
 from pipeline.messaging.deduplicator import Deduplicator
-from pipeline.messaging.dirty_tags import DirtyTagQueue, tag_filter
+from pipeline.messaging.dirty_tags import DirtyTagQueue
 from pipeline.messaging.event_origins import EventOrigins
 from pipeline.messaging.events import Event
 from pipeline.messaging.rpc.connection import Connection
 from pipeline.messaging.rpc.framing import Call, PackedArray, failure, notification, packed_items, response
+from pipeline.messaging.rpc.wanted import Wanted
 from pipeline.model.access import Identity, Role
 from pipeline.model.selection import is_wild
 from pipeline.publisher.deadline import Origin
@@ -103,7 +104,7 @@ class Subscription(NamedTuple):
     changes: DirtyTagQueue
     sender: asyncio.Task[None]
     size: int  # of the client's share
-    has_patterns: bool
+    wanted: Wanted
 
 
 class Client:
@@ -260,12 +261,8 @@ class Client:
         size = _SUBSCRIPTION_BYTES + 2 * len(table) + (8 * len(table) if globs else 200 * len(names))
         if not self.connection.share.take(size):
             raise Refusal("too_many", "this client has no memory left for one more subscription; end another")
-        passes = tag_filter(globs, table.names[slots].tolist())
-
-        def passes_rights_too(name: str) -> object:
-            return passes(name) and identity.may(Role.READ, table.own_name(name))
-
-        changes = DirtyTagQueue(table, passes_rights_too if identity.patterns else passes)
+        wanted = Wanted(table, identity, globs, names, table.names[slots].tolist())
+        changes = DirtyTagQueue(table, wanted.test)
         if globs:
             changes.try_aliases(self._hub.plan.aliases)
         else:
@@ -273,7 +270,7 @@ class Client:
         number = next(self._numbers)
         self._hub.sinks.append(changes.notice)
         sender = self.connection.tasks.spawn(self._notify(number, changes, identity))
-        self.subscriptions[number] = Subscription(changes, sender, size, bool(globs))
+        self.subscriptions[number] = Subscription(changes, sender, size, wanted)
         return number
 
     async def _notify(self, number: int, changes: DirtyTagQueue, identity: Identity) -> None:

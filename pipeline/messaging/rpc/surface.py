@@ -12,6 +12,7 @@ from pipeline.commands.refusal import Refusal
 from pipeline.messaging.rpc.client import Client, Shared
 from pipeline.messaging.rpc.connection import Connection
 from pipeline.messaging.rpc.framing import Call
+from pipeline.messaging.rpc.wanted import moved_aliases
 from pipeline.model.errors import UserError
 from pipeline.mqtt.tls import tls_context
 from pipeline.publisher.deadline import Origin
@@ -53,12 +54,15 @@ class Rpc(Surface):
             raise UserError(f"rpc: cannot listen on {host}:{port}: {error.strerror}") from None
 
     def reload(self, diff: ReloadDiff) -> None:
-        for client in self._clients:
-            for number, subscription in list(client.subscriptions.items()):
-                if not subscription.changes.follow(diff.fresh):  # its client has not read since two reloads
+        if not (subscribers := [client for client in self._clients if client.subscriptions]):
+            return
+        moved = moved_aliases(diff.previous.aliases, diff.plan.aliases, self.hub.table)
+        for client in subscribers:
+            for number, (changes, _, _, wanted) in list(client.subscriptions.items()):
+                if not changes.follow(diff.fresh) or wanted.is_misled_by(moved):
                     client.end_subscription(number)
-                elif subscription.has_patterns:
-                    subscription.changes.try_aliases(diff.plan.aliases)
+                elif wanted.has_patterns:
+                    changes.try_aliases(diff.plan.aliases)
 
     async def stop(self) -> None:
         self._listener.close()
