@@ -18,6 +18,7 @@ MOST_PLACES = 22
 # By places + MOST_PLACES. One of the two is always 1.
 _TIMES = np.array([float(10 ** max(places, 0)) for places in range(-MOST_PLACES, MOST_PLACES + 1)])
 _OVER = _TIMES[::-1].copy()
+_FEW = 4  # numbers, which are quicker one at a time
 
 
 class Decimals(NamedTuple):
@@ -35,6 +36,8 @@ def as_meant(single: float) -> float:
 
 def singles_as_meant(singles: NDArray[np.float32] | Floats) -> Floats:
     """`as_meant` for a column of 32-bit floats, widened or not. It leaves only the very large and small to that."""
+    if len(singles) <= _FEW:
+        return np.array(list(map(as_meant, singles.tolist())), np.float64)
     with np.errstate(all="ignore"):
         meant = singles.astype(np.float64)
         rows = np.flatnonzero(((meant != np.rint(meant)) | (np.abs(meant) > 2**24)) & np.isfinite(meant))
