@@ -14,7 +14,7 @@ from typing_extensions import TypedDict  # pydantic takes the standard one only 
 
 from pipeline.commands.base import Answer, Arguments, Command, Request, holding, need
 from pipeline.commands.refusal import Refusal
-from pipeline.commands.values import TURN_BYTES, built_sizes, from_plain
+from pipeline.commands.values import TURN_BYTES, built_sizes, from_plain, is_small
 from pipeline.formats.pieces import cut
 from pipeline.formats.plain import iso_time, json_texts
 from pipeline.model import status
@@ -26,8 +26,6 @@ from pipeline.publisher.budget import Share
 from pipeline.publisher.hub import Hub
 from pipeline.publisher.writes import MAX_WRITES
 from pipeline.runtime.turns import Turn
-
-_FEW = 64  # numbers, whose reply is too small to count
 
 
 def _pairs(value: object) -> object:
@@ -96,7 +94,7 @@ def read_tags(hub: Hub, identity: Identity, names: list[str]) -> Batch:
 
 async def build_in_turns(share: Share, batch: Batch, convert: Callable[[slice], list[Any]]) -> list[Any]:
     """The entries of a reply. One that the client's share cannot hold is refused before any of it is built."""
-    if len(batch) <= _FEW and not batch.boxed:
+    if is_small(batch):
         return convert(slice(None))
     sizes, entries, turn = built_sizes(batch), [], Turn()
     with holding(share, int(sizes.sum())):

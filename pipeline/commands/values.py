@@ -1,6 +1,7 @@
 """Batches as replies and as MessagePack columns, and values back from either. No I/O."""
 
 import re
+from collections.abc import Iterable
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from itertools import repeat
@@ -10,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pipeline.formats.decimals import singles_as_meant
+from pipeline.formats.pieces import cut
 from pipeline.model.batch import Batch, boxed_rows
 from pipeline.model.types import ARRAY, DataType, Slots, element_type
 
@@ -18,6 +20,7 @@ TURN_BYTES = 2**19  # of `built_sizes`, which are converted in about one turn of
 _EPOCH = datetime.fromtimestamp(0, UTC)
 _ROW_BYTES, _ELEMENT_BYTES, _CHARACTER_BYTES = 250, 40, 2  # as Python objects, and once more as they are sent
 _BYTES_BY_LENGTH = np.where(np.arange(256) & ARRAY, _ELEMENT_BYTES, _CHARACTER_BYTES)  # by type code
+_FEW_ROWS, _FEW_ELEMENTS = 256, 4096  # under half of TURN_BYTES together
 _STRINGS = ARRAY | DataType.STRING.value
 
 
@@ -31,6 +34,18 @@ def built_sizes(batch: Batch) -> Slots:
         for at in (types == _STRINGS).nonzero()[0].tolist():
             sizes[rows[at]] += _CHARACTER_BYTES * sum(map(len, values[at]))
     return sizes
+
+
+def is_small(batch: Batch) -> bool:
+    """Whether a reply is too small to count or to cut. It is far quicker to tell than `built_sizes`."""
+    if len(batch) > _FEW_ROWS or not batch.boxed:
+        return len(batch) <= _FEW_ROWS
+    most_elements = len(batch) * max(map(len, batch.boxed.values()))  # a read may name one tag many times
+    return most_elements <= _FEW_ELEMENTS and _STRINGS not in batch.types.tobytes()
+
+
+def reply_pieces(batch: Batch, most_bytes: int) -> Iterable[slice]:
+    return [slice(None)] if is_small(batch) else cut(built_sizes(batch), most_bytes)
 
 
 def native_values(batch: Batch) -> list[Any]:
@@ -59,4 +74,4 @@ def nanoseconds(text: str) -> int:
 
 
 def _native(values: NDArray[Any], code: int) -> NDArray[Any]:
-    return singles_as_meant(values) if element_type(code) is DataType.FLOAT32 else values
+    return singles_as_meant(values) if code & ~ARRAY == DataType.FLOAT32 else values

@@ -100,7 +100,10 @@ class Batch:
                 values[rows] = np.fromiter(boxed, object)
             else:
                 numbers = from_bits(self.bits[rows], DataType(code))
-                values[rows] = convert(numbers, code) if convert else numbers
+                numbers = convert(numbers, code) if convert else numbers
+                if isinstance(rows, slice):  # all of them
+                    return list(numbers.tolist())
+                values[rows] = numbers
         return list(values.tolist())
 
     def value(self, row: int) -> Value | None:

@@ -16,8 +16,7 @@ from pydantic_core import to_json
 
 from pipeline.commands.refusal import Refusal
 from pipeline.commands.tags import audit_denied
-from pipeline.commands.values import TURN_BYTES, built_sizes
-from pipeline.formats.pieces import cut
+from pipeline.commands.values import TURN_BYTES, reply_pieces
 from pipeline.formats.plain import iso_time, json_texts
 from pipeline.model import status
 from pipeline.model.access import Identity, Role
@@ -151,7 +150,7 @@ class Live:
                 self.hub.table.read(slots[start : start + _NAMES_A_STEP]),
             )
             causes: list[str | None] = self.hub.causes.of(batch.slots) if batch.status.any() else [None] * len(batch)
-            for rows in cut(built_sizes(batch), TURN_BYTES) if batch.boxed else [slice(None)]:
+            for rows in reply_pieces(batch, TURN_BYTES):
                 frame.readings.update(zip(some[rows], _encode(batch.take(rows), causes[rows]), strict=True))
                 await turn.give_way()
         return frame if self.hub.plan is frame.plan else await self.frame(selection, with_overview)

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from pipeline.commands import jobs as job_commands
 from pipeline.commands.refusal import Refusal
-from pipeline.commands.values import built_sizes, from_plain, native_values
+from pipeline.commands.values import TURN_BYTES, built_sizes, from_plain, is_small, native_values
 from pipeline.formats.decimals import singles_as_meant
 from pipeline.formats.plain import json_texts, plain_value
 from pipeline.messaging.dirty_tags import DirtyTagQueue, tag_filter
@@ -34,6 +34,8 @@ def test_floats_have_numpys_shortest_digits():
     bits = np.concatenate([random.integers(0, 2**32, 200_000, "u4"), edges, edges - 1, edges + 1])
     singles = np.concatenate([bits.view("f4"), np.arange(-20_000, 20_000, dtype="f4") / 100])
     np.testing.assert_array_equal(singles_as_meant(singles), [float(str(single)) for single in singles])
+    for few in np.array_split(np.append(edges, np.array([0x7F800000, 0x7F800001, 0x80000000], "u4")).view("f4"), 150):
+        np.testing.assert_array_equal(singles_as_meant(few), [float(str(single)) for single in few])
 
 
 def mixed_batch():
@@ -141,6 +143,24 @@ def test_a_reply_is_charged_for_each_character_and_element():
     batch.status[2] = status.BAD_NO_COMMUNICATION
     batch.boxed = {1: "abc", 3: np.zeros(4, np.int16), 4: np.array(["ab", "cde"], object)}
     assert (built_sizes(batch) - 250).tolist() == [0, 2 * 3, 0, 40 * 4, 40 * 2 + 2 * 5]
+
+
+@pytest.mark.parametrize(
+    ("code", "value", "rows", "small"),
+    [
+        (DataType.INT32, None, 256, True),
+        (DataType.INT32, None, 3000, False),
+        (DataType.STRING, "x" * 16, 256, True),
+        (DataType.INT16 | ARRAY, np.zeros(4000, np.int16), 1, True),
+        (DataType.INT16 | ARRAY, np.zeros(4000, np.int16), 4, False),
+        (DataType.STRING | ARRAY, np.array(["x" * 2**18], object), 1, False),
+    ],
+    ids=range(6),
+)
+def test_a_reply_that_goes_uncounted_fits_one_turn_however_often_it_names_a_tag(code, value, rows, small):
+    batch = Batch.null(np.zeros(rows, np.intp), np.full(rows, code, np.uint8), status.GOOD)
+    batch.boxed = {} if value is None else {0: value}
+    assert is_small(batch) == (built_sizes(batch).sum() <= TURN_BYTES) == small
 
 
 async def test_a_slow_consumer_gets_the_latest_value_once():

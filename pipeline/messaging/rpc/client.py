@@ -17,9 +17,8 @@ from pipeline.auth.accounts import ANONYMOUS
 from pipeline.commands.base import TYPE_PREFIX, Arguments, Command, Request, audit_refused_change, need, parse_arguments
 from pipeline.commands.refusal import Refusal, malformed
 from pipeline.commands.tags import Tags, Writes, build_in_turns, read_tags, visible_slots
-from pipeline.commands.values import TURN_BYTES, built_sizes, native_values
+from pipeline.commands.values import TURN_BYTES, native_values, reply_pieces
 from pipeline.config.sections.messaging import RpcSettings
-from pipeline.formats.pieces import cut
 from pipeline.messaging.deduplicator import Deduplicator
 from pipeline.messaging.dirty_tags import DirtyTagQueue
 from pipeline.messaging.event_origins import EventOrigins
@@ -279,7 +278,7 @@ class Client:
                 if len(batch) > _MANY_TAGS:
                     await stand_in_line()
                 turn = Turn()
-                for rows in cut(built_sizes(batch), 4 * TURN_BYTES):
+                for rows in reply_pieces(batch, 4 * TURN_BYTES):
                     await turn.give_way()
                     await self.connection.writable()
                     part = batch.take(rows)
