@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from collections import Counter
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
@@ -17,7 +17,7 @@ from pipeline.auth.accounts import ANONYMOUS
 from pipeline.commands.base import TYPE_PREFIX, Arguments, Command, Request, audit_refused_change, need, parse_arguments
 from pipeline.commands.refusal import Refusal, malformed
 from pipeline.commands.tags import Tags, Writes, build_in_turns, read_tags, visible_slots
-from pipeline.commands.values import TURN_BYTES, native_values, reply_pieces
+from pipeline.commands.values import TURN_BYTES, is_small, native_values, reply_pieces
 from pipeline.config.sections.messaging import RpcSettings
 from pipeline.messaging.deduplicator import Deduplicator
 from pipeline.messaging.dirty_tags import DirtyTagQueue
@@ -27,6 +27,7 @@ from pipeline.messaging.rpc.connection import Connection
 from pipeline.messaging.rpc.framing import Call, PackedArray, failure, notification, packed_items, response
 from pipeline.messaging.rpc.wanted import Wanted
 from pipeline.model.access import Identity, Role
+from pipeline.model.batch import Batch
 from pipeline.model.selection import is_wild
 from pipeline.publisher.deadline import Origin
 from pipeline.publisher.hub import Hub
@@ -81,6 +82,11 @@ class _Unsubscribe(_Own):
 @cache
 def _anonymous(role: str) -> Identity:
     return Identity(ANONYMOUS, Role[role.upper()], "rpc")
+
+
+def _entries(names: list[str], batch: Batch) -> Iterator[dict[str, Any]]:
+    columns = zip(names, native_values(batch), batch.status.tolist(), batch.time.tolist(), strict=True)
+    return ({"tag": tag, "value": value, "status": code, "time": when} for tag, value, code, when in columns)
 
 
 class Shared:
@@ -231,13 +237,9 @@ class Client:
         return {"waits_ended": 0 if waiting is None else waiting.tell(event)}
 
     async def _read(self, given: Tags, _: Origin) -> object:
-        def entries(rows: slice) -> list[bytes]:
-            """Packed at once, since thousands of dictionaries that stay would set off the collector."""
-            part = batch.take(rows)
-            columns = zip(given.tags[rows], native_values(part), part.status.tolist(), part.time.tolist(), strict=True)
-            return [
-                packed_items({"tag": tag, "value": it, "status": code, "time": at} for tag, it, code, at in columns)
-            ]
+        def packed(rows: slice) -> list[bytes]:
+            """At once, since thousands of dictionaries that stay would set off the collector."""
+            return [packed_items(_entries(given.tags[rows], batch.take(rows)))]
 
         async with self._building:  # one at a time, and only for a client that reads
             await self.connection.writable()
@@ -246,7 +248,9 @@ class Client:
             if len(given.tags) > _MANY_TAGS:
                 await stand_in_line()
             batch = read_tags(self._hub, self._identity(), given.tags)
-            return PackedArray(len(batch), await build_in_turns(self.connection.share, batch, entries))
+            if is_small(batch):
+                return list(_entries(given.tags, batch))
+            return PackedArray(len(batch), await build_in_turns(self.connection.share, batch, packed))
 
     async def _subscribe(self, given: Tags, _: Origin) -> object:
         identity, table = self._identity(), self._hub.table

@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 import msgpack
 
 from pipeline.commands.refusal import Refusal, malformed
-from pipeline.messaging.events import check_depth
+from pipeline.messaging.events import MAX_DEPTH, check_depth
 
 RESPONSE, NOTIFICATION = 1, 2
 MAX_ITEMS = 200_000  # in all the arrays and maps of a message; one byte can stand for an object of sixty
+_GROUP_COST = 3  # items, for the call that counts an array or a map
 _FIRST_BUFFER = 4096  # bytes, in place of msgpack's megabyte
 
 
@@ -69,7 +70,7 @@ def _call(packed: bytearray) -> Call:
 
     def counted(group: Sized) -> Sized:
         nonlocal items
-        items += len(group) + 3  # each also costs this call
+        items += len(group) + _GROUP_COST
         if items > MAX_ITEMS:
             raise Refusal("too_large", f"a message holds more than {MAX_ITEMS:,} values")
         return group
@@ -90,7 +91,8 @@ def _call(packed: bytearray) -> Call:
     try:
         if not isinstance(parameters, list):
             raise malformed("the parameters must be an array")
-        check_depth(parameters)
+        if items > _GROUP_COST * MAX_DEPTH:  # or it has too few arrays and maps to be too deep
+            check_depth(parameters)
     except Refusal as refusal:
         return Call(call_id, name, [], refusal)
     return Call(call_id, name, parameters, memory=2 * len(packed) + 60 * items)
