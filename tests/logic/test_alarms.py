@@ -43,6 +43,7 @@ async def test_life_of_an_alarm(tmp_path):
         assert (first["message"], first["severity"], first["tags"]) == ("At 60.0 in oven", 800, ["d.a", "d.label"])
         p.set(a=20)
         assert p.alarms.state()["alarms"]["unacknowledged"] == 1
+        assert [type(row["shelving"]) for row in p.alarms.state()["alarms"]["list"]] == [str]  # it is pickled
         p.set(a=60)
         assert await refusal(p, lambda c: c.acknowledge(first["event_id"], None)) == "BadEventIdUnknown"
         await p.alarms.act(OPERATOR, "hot", acknowledge)

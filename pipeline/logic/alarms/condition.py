@@ -84,6 +84,7 @@ class Condition:
             "source": self.tags[0],
             "tags": self.tags,
             **self.saved(),
+            "shelving": str(self.shelving),  # or each process that is sent it imports this module
             "active": active,
             "retain": self.retain,
             "limit": _LIMIT_NAMES[self.level] if active and self.kind == "limit" else None,
