@@ -52,7 +52,8 @@ class Tags(Arguments):
 
 
 def tag_commands(hub: Hub) -> dict[str, Command]:
-    Writes.model_rebuild()  # now, since it takes longer than a write does
+    for model in (Tags, Writes):
+        model.model_rebuild()  # now, since it takes longer than a call does
     return {
         "tags.read": Command("reads", Tags, partial(_read, hub)),
         "tags.write": Command("writes", Writes, partial(_write, hub, asyncio.Lock()), changes=True),

@@ -67,10 +67,6 @@ class _Publish(_Own):
     event: dict[str, Any]
 
 
-class _Tags(Tags, _Own):
-    pass
-
-
 class _Write(Writes, _Own):
     time: float | None = None
 
@@ -126,8 +122,8 @@ class Client:
             "heartbeat": (_Heartbeat, self._heartbeat),
             "login": (_Login, self._log_in),
             "publish": (_Publish, self._publish),
-            "read": (_Tags, self._read),
-            "subscribe": (_Tags, self._subscribe),
+            "read": (Tags, self._read),
+            "subscribe": (Tags, self._subscribe),
             "unsubscribe": (_Unsubscribe, self._unsubscribe),
             "write": (_Write, self._write),
         }
@@ -242,7 +238,8 @@ class Client:
             return [packed_items(_entries(given.tags[rows], batch.take(rows)))]
 
         async with self._building:  # one at a time, and only for a client that reads
-            await self.connection.writable()
+            if self.connection.stalled:
+                await self.connection.writable()
             if self.connection.hung_up.done():
                 return None
             if len(given.tags) > _MANY_TAGS:
