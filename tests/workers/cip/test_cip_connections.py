@@ -2,6 +2,7 @@
 
 import itertools
 import random
+from collections import Counter
 from contextlib import asynccontextmanager
 
 import pytest
@@ -47,7 +48,9 @@ async def until_overlap_is(plc, count):
         plc.events.clear()
         plc.proxy.requests.clear()
         await read_and_check(plc)
-        return plc.proxy.most_outstanding == count == len({event.key for event in plc.events if event.kind == "sent"})
+        # Equal shares, since the handshake of a connection that is still opening overlaps with reads too.
+        shares = Counter(event.key for event in plc.events if event.kind == "sent")
+        return plc.proxy.most_outstanding == count and list(shares.values()) == [len(NAMES) // count] * count
 
     await eventually(reached)
 
@@ -55,8 +58,7 @@ async def until_overlap_is(plc, count):
 @pytest.mark.parametrize("connections", [1, 4])
 async def test_reads_overlap_with_the_change_marker_in_the_last_round_and_writes_go_alone(connections):
     async with plant(connections=connections) as plc:
-        for _ in range(2):
-            await until_overlap_is(plc, connections)
+        await until_overlap_is(plc, connections)
         assert plc.proxy.connections == connections
         marked = [request.endswith(messages.ASK_MARKER) for request, _ in plc.proxy.requests]
         assert marked == [False] * (len(NAMES) - connections) + [True] * connections
