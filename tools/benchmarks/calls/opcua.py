@@ -59,12 +59,28 @@ async def _browse(session: UaSession, name: str, nodes: list[ua.NodeId], most: i
     return results
 
 
+async def _browse_whole(session: UaSession, name: str, folder: ua.NodeId) -> list[ua.ReferenceDescription]:
+    """The pages count as one call, without the client's work between them."""
+    timings = session.watch.timings
+    [page] = await _browse(session, name, [folder])
+    references, (_, whole) = page.References, timings.popitem()
+    while page.ContinuationPoint:
+        parameters = ua.BrowseNextParameters(False, [page.ContinuationPoint])
+        [page] = (await session.ask(name, "BrowseNext", parameters)).Parameters.Results
+        references += page.References
+        _, part = timings.popitem()
+        whole.end += part.end - part.start
+        whole.longest_wait = max(whole.longest_wait, part.longest_wait)
+    timings[f"OPC UA {name}"] = whole
+    return references
+
+
 async def _views(site: Site, session: UaSession) -> None:
     await _browse(session, "Browse of the root", [ua.NodeId(_Ids.ObjectsFolder)])
     [page] = await _browse(session, "Browse of one page", [ua.NodeId("big", 2)], 10)
     await session.ask("BrowseNext", "BrowseNext", ua.BrowseNextParameters(False, [page.ContinuationPoint]))
-    [page] = await _browse(session, "Browse of a folder of 50,000, its first 10,000", [ua.NodeId("big", 2)])
-    assert len(page.References) == min(site.share(50_000) + 1, 10_000)
+    references = await _browse_whole(session, "Browse of a folder of 50,000", ua.NodeId("big", 2))
+    assert len(references) == site.share(50_000) + 1
     names = site.names(site.share(100_000))
     nodes = [ua.NodeId(name, 2) for name in names]
     await _browse(session, "Browse of 100,000 nodes", nodes)
